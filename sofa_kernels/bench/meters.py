@@ -1,0 +1,81 @@
+"""Clocks and memory gauges that mean the same on every device."""
+
+import contextlib
+import ctypes
+import platform
+import re
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+Call = Callable[[], Any]
+
+
+@dataclass
+class Peak:
+    bytes: int | None = None
+
+
+def time_calls(call: Call, repeats: int, device: torch.device) -> float:
+    """Wall-clock seconds a call, the host's share included."""
+    _wait(device)
+    began = time.perf_counter()
+    for _ in range(repeats):
+        call()
+    _wait(device)
+    return (time.perf_counter() - began) / repeats
+
+
+def graphed(call: Call) -> Call:
+    """`call` as a CUDA graph replay, which takes the host out of the time."""
+    call()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = call()
+
+    def replay(_inputs: Call = call) -> Any:  # The default keeps the captured tensors alive.
+        graph.replay()
+        return result
+
+    return replay
+
+
+@contextlib.contextmanager
+def peak_memory(device: torch.device) -> Iterator[Peak]:
+    """The most memory in use inside the block, above what was in use before. None where it cannot be read."""
+    peak = Peak()
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        yield peak
+        peak.bytes = torch.cuda.max_memory_allocated(device) - before
+    elif device.type == "cpu" and _reset_resident_peak():
+        before = _resident_peak()
+        yield peak
+        peak.bytes = max(0, _resident_peak() - before)
+    else:
+        yield peak
+
+
+def _wait(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+
+
+def _reset_resident_peak() -> bool:
+    if platform.libc_ver()[0] != "glibc":
+        return False
+    ctypes.CDLL(None).malloc_trim(0)  # Freed pages that malloc holds on to would hide new use.
+    try:
+        Path("/proc/self/clear_refs").write_text("5")
+    except OSError:
+        return False
+    return True
+
+
+def _resident_peak() -> int:
+    return int(re.findall(r"VmHWM:\s+(\d+) kB", Path("/proc/self/status").read_text())[0]) * 1024

@@ -1,0 +1,54 @@
+"""`sofa-kernels bench`: time the kernels beside their peers."""
+
+import argparse
+import json
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .. import bench
+from ..bench import harness, output
+from ..environment import best_device, describe
+
+
+def register(commands: Any) -> None:
+    parser = commands.add_parser("bench", help="time the kernels beside their peers")
+    parser.add_argument(
+        "suites", nargs="*", metavar="SUITE", help=f"{', '.join(bench.SUITES)} (default: the first two)"
+    )
+    parser.add_argument("--quick", action="store_true", help="a few small cases, and no peers that need compiling")
+    parser.add_argument("--only", default="", metavar="TEXT", nargs="+", help="cases whose name has every TEXT")
+    parser.add_argument("--device", help="default: the best one")
+    parser.add_argument("--dtype", choices=["float16", "bfloat16", "float32"], help="default: the suite's own")
+    parser.add_argument("--seconds", type=float, help="time to spend on each contender")
+    parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="also draw the results to FILE")
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    settings = harness.Settings(
+        device=best_device(arguments.device),
+        quick=arguments.quick,
+        dtype=arguments.dtype and getattr(torch, arguments.dtype),
+        seconds=arguments.seconds,
+    )
+    results: list[harness.Result] = []
+    for case in bench.cases(arguments.suites or bench.SUITES[:2], settings):
+        if all(re.search(rf"(?<!\w){re.escape(text)}(?!\w)", case.name) for text in arguments.only):
+            measured = harness.measure(case, settings)
+            results += measured
+            print(output.table(measured), end="\n\n", file=sys.stderr if arguments.json else sys.stdout, flush=True)
+    if not results:
+        raise ValueError(f"no case's name has all of --only {arguments.only}")
+    machine = describe(settings.device)
+    if arguments.json:
+        print(json.dumps({"machine": machine, "results": [vars(result) for result in results]}, indent=1))
+    else:
+        print(", ".join(f"{key}: {value}" for key, value in machine.items()))
+    if arguments.plot:
+        output.plot(results, machine["device"], arguments.plot)
+    return int(any(result.role == "ours" and result.status in ("wrong", "failed") for result in results))

@@ -1,0 +1,34 @@
+import importlib.util
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+HAS_GPU = torch.cuda.is_available()
+
+if not HAS_GPU and importlib.util.find_spec("triton"):
+    # Triton reads this when a kernel is defined, so it must come before any import of Triton.
+    os.environ["TRITON_INTERPRET"] = "1"
+    from . import interpreter
+
+    interpreter.patch()
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def photos():
+    """Paths of scikit-image's public-domain and CC0 photos, by name."""
+    import skimage.data
+
+    folder = Path(skimage.data.__file__).parent
+    return {Path(name).stem: folder / name for name in ("chelsea.png", "coffee.png", "astronaut.png", "rocket.jpg")}
