@@ -1,0 +1,112 @@
+"""The rig's checkpoints and photos, and the transformers side of each comparison."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import skimage.data
+import torch
+import transformers
+from PIL import Image
+
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+TOLERANCE = 1e-4
+PHOTOS = {"A": "chelsea.png", "B": "coffee.png", "C": "astronaut.png", "D": "rocket.jpg"}
+
+
+def photo(letter):
+    return Image.open(Path(skimage.data.__file__).parent / PHOTOS[letter]).convert("RGB")
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """Text with one `<image>` for each letter of `photos`."""
+
+    text: str
+    photos: str = ""
+
+    def for_vllm(self):
+        images = {"multi_modal_data": {"image": [photo(letter) for letter in self.photos]}} if self.photos else {}
+        return {"prompt": self.text, **images}
+
+
+def ask(photos, before="Look.", between=" and ", after=" What differs?"):
+    return Prompt(before + between.join(["<image>"] * len(photos)) + after, photos)
+
+
+TINY_TEXT = {
+    "vocab_size": 49280,
+    "hidden_size": 64,
+    "intermediate_size": 64,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "max_position_embeddings": 2048,
+    "pad_token_id": 2,
+}
+TINY_VISION = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+
+
+def save_tiny_smolvlm(folder):
+    """Random weights under SmolVLM's own processor. A photo is four tiles and an overview of 16 tokens each."""
+    processor = transformers.AutoProcessor.from_pretrained(SMOLVLM, image_seq_len=16)
+    processor.image_processor.size["longest_edge"] = 128
+    processor.image_processor.max_image_size = {"longest_edge": 64}
+    config = transformers.Idefics3Config(
+        text_config={"model_type": "llama", **TINY_TEXT},
+        vision_config={"image_size": 64, "patch_size": 8, **TINY_VISION},
+        image_token_id=processor.image_token_id,
+        scale_factor=2,
+        pad_token_id=2,
+    )
+    return _save(folder, config, processor)
+
+
+def _save(folder, config, processor):
+    torch.manual_seed(0)
+    model = transformers.AutoModelForImageTextToText.from_config(config)
+    for weight in model.parameters():
+        if weight.dim() > 1:  # large enough that every layer moves the result
+            torch.nn.init.normal_(weight, std=weight[0].numel() ** -0.5)
+    model.save_pretrained(folder)
+    processor.save_pretrained(folder)
+    return str(folder)
+
+
+class Reference:
+    """A checkpoint on transformers, with `enable_sofa`."""
+
+    def __init__(self, name, **processor_options):
+        self.name = name
+        self.processor_options = processor_options
+        self.processor = transformers.AutoProcessor.from_pretrained(name)
+        self.model = transformers.AutoModelForImageTextToText.from_pretrained(name, dtype=torch.float32).eval()
+
+    @torch.no_grad()
+    def log_probs(self, prompt, tokens, **sofa):
+        """One row for each of `tokens` but the first. They are the prompt's, then those that vLLM generated."""
+        from sofa_kernels.hf import enable_sofa
+
+        images = [[photo(letter) for letter in prompt.photos]] if prompt.photos else None
+        inputs = self.processor(text=[prompt.text], images=images, return_tensors="pt", **self.processor_options)
+        length = inputs["input_ids"].shape[1]
+        assert inputs["input_ids"][0].tolist() == tokens[:length]
+        inputs["input_ids"] = torch.tensor([tokens[:-1]])
+        del inputs["attention_mask"]
+        if "mm_token_type_ids" in inputs:
+            padding = (0, len(tokens) - 1 - length)
+            inputs["mm_token_type_ids"] = torch.nn.functional.pad(inputs["mm_token_type_ids"], padding)
+        with enable_sofa(self.model, processor=self.processor, **sofa):
+            return self.model(**inputs).logits[0].log_softmax(-1)
+
+    def error(self, prompt, output, **sofa):
+        """The largest difference in any log-probability of vLLM's `output`."""
+        completion = output.outputs[0]
+        assert completion.finish_reason == "length", completion.stop_reason
+        expected = self.log_probs(prompt, [*output.prompt_token_ids, *completion.token_ids], **sofa)
+        rows = [*(output.prompt_logprobs or [])[1:], *completion.logprobs]
+        return max(
+            abs(entry.logprob - float(row[token]))
+            for row, entries in zip(expected[-len(rows) :], rows, strict=True)
+            for token, entry in entries.items()
+        )
