@@ -1,0 +1,35 @@
+"""SoFA, VDD and calibration for transformers models. Needs the `hf` extra."""
+
+from .calibration import LabelProbs, calibrate_labels, label_log_probs, weigh_labels
+from .families import FAMILIES, Family, find_spans
+from .layers import sofa_layers
+from .loading import DEFAULT_MODEL, SAMPLE_PHOTOS, chat_inputs, load_model, open_image, sample_photo
+from .references import REFERENCES, reference_inputs
+from .sofa import SofaHandle, enable_sofa
+from .streams import Stream, prefill
+from .vdd import VddHandle, enable_vdd
+
+__all__ = [
+    "DEFAULT_MODEL",
+    "FAMILIES",
+    "REFERENCES",
+    "SAMPLE_PHOTOS",
+    "Family",
+    "LabelProbs",
+    "SofaHandle",
+    "Stream",
+    "VddHandle",
+    "calibrate_labels",
+    "chat_inputs",
+    "enable_sofa",
+    "enable_vdd",
+    "find_spans",
+    "label_log_probs",
+    "load_model",
+    "open_image",
+    "prefill",
+    "reference_inputs",
+    "sample_photo",
+    "sofa_layers",
+    "weigh_labels",
+]
