@@ -11,7 +11,6 @@ _storages = []
 
 def patch():
     _wrap(interpreter, "_patch_lang_tensor", _index_any_shape)
-    _wrap(InterpreterBuilder, "create_dot", _dot_bfloat16)
     _wrap(InterpreterBuilder, "cast_impl", _round_bfloat16)
     _wrap(GridExecutor, "_init_args_hst", _record_storages)
     _wrap(InterpreterBuilder, "create_masked_load", _checked_load)
@@ -29,23 +28,12 @@ def _index_any_shape(original, tensor, scope):
     scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
 
-def _widen(handle):
-    """The interpreter holds bfloat16 as uint16, and would multiply those bits as integers."""
-    if handle.dtype.scalar != tl.bfloat16:
-        return handle
-    return TensorHandle((handle.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
-
-
-def _dot_bfloat16(original, builder, a, b, *rest):
-    return original(builder, _widen(a), _widen(b), *rest)
-
-
 def _round_bfloat16(original, builder, source, target):
     """The interpreter truncates where a GPU rounds to nearest."""
     if source.dtype.scalar == tl.float32 and target.scalar == tl.bfloat16:
         return TensorHandle(torch.tensor(source.data).bfloat16().view(torch.uint16).numpy(), tl.bfloat16)
     if source.dtype.scalar == tl.bfloat16 and target.scalar == tl.float32:
-        return _widen(source)
+        return TensorHandle((source.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
     return original(builder, source, target)
 
 
