@@ -26,6 +26,15 @@ CpuLevel best_level() {
 #endif
 }
 
+// Intel's server cores have the BF16 dot product, but run it slower than the float32 multiply-adds it would replace.
+CpuLevel fastest_level() {
+  const CpuLevel best = best_level();
+#ifdef __x86_64__
+  if (best == CpuLevel::avx512_bf16 && __builtin_cpu_is("intel")) return CpuLevel::avx512;
+#endif
+  return best;
+}
+
 CpuLevel level_named(const char* name) {
   for (size_t level = 0; level < std::size(kLevelNames); ++level) {
     if (std::strcmp(name, kLevelNames[level]) == 0) return static_cast<CpuLevel>(level);
@@ -33,7 +42,7 @@ CpuLevel level_named(const char* name) {
   fail(SOFA_INVALID_ARGUMENT, "level must be generic, avx2, avx512 or avx512_bf16, got '%s'", name);
 }
 
-std::atomic<CpuLevel> current_level{best_level()};
+std::atomic<CpuLevel> current_level{fastest_level()};
 
 }  // namespace
 
@@ -46,7 +55,7 @@ const char* sofa_cpu_level(void) { return sofa::kLevelNames[static_cast<int>(sof
 sofa_status sofa_set_cpu_level(const char* name) {
   using namespace sofa;
   return guarded([&] {
-    const CpuLevel level = name ? level_named(name) : best_level();
+    const CpuLevel level = name ? level_named(name) : fastest_level();
     if (level > best_level()) fail(SOFA_UNSUPPORTED, "this CPU cannot run level '%s'", name);
     current_level = level;
   });
