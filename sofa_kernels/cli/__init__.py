@@ -4,9 +4,10 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from . import bench
+from . import bench, run
 
 COMMANDS = [
+    run,
     bench,
 ]
 

@@ -1,7 +1,10 @@
 """The options that every command with a model shares."""
 
 import argparse
+import sys
 from typing import Any
+
+import torch
 
 
 def add_model_options(parser: argparse.ArgumentParser) -> None:
@@ -30,9 +33,17 @@ def load(arguments: argparse.Namespace) -> tuple[Any, Any]:
     from .. import hf
 
     model, processor = hf.load_model(arguments.model or hf.DEFAULT_MODEL, arguments.device, arguments.dtype)
-    if not hasattr(processor.image_processor, "do_image_splitting"):
+    if model.device.type == "cpu" and model.dtype != torch.float32 and not _multiplies_natively(model.dtype):
+        print(f"sofa-kernels: this CPU emulates {model.dtype}; --dtype float32 reads images faster", file=sys.stderr)
+    images = processor.image_processor
+    if not hasattr(images, "do_image_splitting"):
         if arguments.tiles is not None:
             raise ValueError(f"--tiles and --no-tiles are for SmolVLM and Idefics, not for {model.name_or_path}")
     elif arguments.tiles is not None or model.device.type == "cpu":
-        processor.image_processor.do_image_splitting = bool(arguments.tiles)
+        images.do_image_splitting = bool(arguments.tiles)
     return model, processor
+
+
+def _multiplies_natively(dtype: torch.dtype) -> bool:
+    name = f"_is_mkldnn_{'bf16' if dtype == torch.bfloat16 else 'fp16'}_supported"
+    return torch.backends.mkldnn.is_available() and getattr(torch.ops.mkldnn, name)()

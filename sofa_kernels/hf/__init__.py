@@ -1,10 +1,12 @@
 """SoFA, VDD and calibration for transformers models. Needs the `hf` extra."""
 
+from .attachment import is_enabled
 from .calibration import LabelProbs, calibrate_labels, label_log_probs, weigh_labels
 from .families import FAMILIES, Family, find_spans
 from .layers import sofa_layers
-from .loading import DEFAULT_MODEL, SAMPLE_PHOTOS, chat_inputs, load_model, open_image, sample_photo
+from .loading import DEFAULT_MODEL, IMAGE_MARK, SAMPLE_PHOTOS, chat_inputs, load_model, open_image, sample_photo
 from .references import REFERENCES, reference_inputs
+from .reuse import ImageCache, reuse_images
 from .sofa import SofaHandle, enable_sofa
 from .streams import Stream, prefill
 from .vdd import VddHandle, enable_vdd
@@ -12,9 +14,11 @@ from .vdd import VddHandle, enable_vdd
 __all__ = [
     "DEFAULT_MODEL",
     "FAMILIES",
+    "IMAGE_MARK",
     "REFERENCES",
     "SAMPLE_PHOTOS",
     "Family",
+    "ImageCache",
     "LabelProbs",
     "SofaHandle",
     "Stream",
@@ -24,11 +28,13 @@ __all__ = [
     "enable_sofa",
     "enable_vdd",
     "find_spans",
+    "is_enabled",
     "label_log_probs",
     "load_model",
     "open_image",
     "prefill",
     "reference_inputs",
+    "reuse_images",
     "sample_photo",
     "sofa_layers",
     "weigh_labels",

@@ -14,11 +14,16 @@ from transformers import GenerationMixin
 
 from . import attention
 from .inputs import by_name, has_pixels, sequence_in, setting
-from .parts import decoder_of, generator_of
+from .parts import decoder_of, generator_of, unwrap
 
 _LOCK = threading.RLock()
 # By id of a decoder config, which models can share: its stock attention, and the handles that need ours.
 _SWITCHED: dict[int, tuple[str, list["Handle"]]] = {}
+
+
+def is_enabled(model: Any) -> bool:
+    """Whether SoFA or VDD is on for this model."""
+    return "_sofa_kernels" in vars(unwrap(model))
 
 
 def patch(undo: ExitStack, owner: Any, name: str, replacement: Callable) -> None:

@@ -68,19 +68,26 @@ def chat_inputs(
     Images go before the text, or where it has one "<image>" mark for each.
     """
     turns = [(prompts, images)] if isinstance(prompts, str) else list(zip(prompts, images, strict=True))
-    chats = [[{"role": "user", "content": _content(prompt, shown)}] for prompt, shown in turns]
-    inputs = processor.apply_chat_template(
-        chats,
-        add_generation_prompt=True,
-        tokenize=True,
-        return_dict=True,
-        return_tensors="pt",
-        processor_kwargs={"padding": True, "padding_side": "left", **processor_kwargs},
-    )
+    chats = [[{"role": "user", "content": chat_content(prompt, shown)}] for prompt, shown in turns]
+    options = {"padding": True, "padding_side": "left", **processor_kwargs}
+    if processor.chat_template is None:
+        # PaliGemma and InstructBLIP take bare text, and put the images before it themselves.
+        texts = [prompt.replace(IMAGE_MARK, "") for prompt, _ in turns]
+        inputs = processor(text=texts, images=[list(shown) for _, shown in turns], return_tensors="pt", **options)
+    else:
+        inputs = processor.apply_chat_template(
+            chats,
+            add_generation_prompt=True,
+            tokenize=True,
+            return_dict=True,
+            return_tensors="pt",
+            processor_kwargs=options,
+        )
     return inputs.to(model.device, dtype=model.dtype)
 
 
-def _content(prompt: str, images: Sequence[Any]) -> list[dict[str, Any]]:
+def chat_content(prompt: str, images: Sequence[Any]) -> list[dict[str, Any]]:
+    """The parts of one chat message."""
     texts = prompt.split(IMAGE_MARK) if IMAGE_MARK in prompt else [""] * len(images) + [prompt]
     if len(texts) != len(images) + 1:
         raise ValueError(f"the prompt has {len(texts) - 1} {IMAGE_MARK} marks for {len(images)} images")
