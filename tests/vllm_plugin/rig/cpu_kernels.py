@@ -4,6 +4,7 @@ The attention back end keeps the cache as vLLM's GPU back ends do: [blocks, kv_h
 """
 
 import torch
+from vllm.platforms.cpu import CpuPlatform
 from vllm.v1.attention.backend import AttentionMetadataBuilder, MultipleOf
 from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend, CPUAttentionBackendImpl
 from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
@@ -14,6 +15,14 @@ def register():
     torch.ops._C.greedy_argmax = lambda logits: logits.argmax(-1).view(-1)
     torch.ops._C.compute_slot_mapping_kernel_impl = compute_slot_mapping
     register_backend(AttentionBackendEnum.CPU_ATTN, f"{__name__}.PagedBackend")
+    adjust = CpuPlatform.check_and_update_config
+
+    def keep_async_scheduling(config):  # on by default on a GPU, and forced off on a CPU
+        wanted = config.scheduler_config.async_scheduling
+        adjust(config)
+        config.scheduler_config.async_scheduling = wanted
+
+    CpuPlatform.check_and_update_config = staticmethod(keep_async_scheduling)
 
 
 def compute_slot_mapping(query_start, positions, block_table, slot_mapping, block_size):

@@ -1,10 +1,12 @@
 """Starting vLLM on the rig, and asking it for log-probabilities."""
 
 import contextlib
-import gc
+import os
+from unittest import mock
 
 from vllm import LLM, SamplingParams
 from vllm.distributed import cleanup_dist_env_and_memory
+from vllm.envs import disable_envs_cache
 
 from .models import TOLERANCE
 
@@ -20,18 +22,20 @@ RIG = {
     "max_num_seqs": 32,
     "enable_prefix_caching": True,
     "enable_chunked_prefill": True,
+    "async_scheduling": False,
 }
 
 
 @contextlib.contextmanager
-def engine(model, **options):
-    llm = LLM(model, **RIG | options)
-    try:
+def engine(model, runner_version=1, **options):
+    """Model runner 2 is vLLM's default on a GPU. It is slower here, as its kernels are interpreted."""
+    with mock.patch.dict(os.environ, VLLM_USE_V2_MODEL_RUNNER=str(runner_version - 1)), contextlib.ExitStack() as stack:
+        stack.callback(cleanup_dist_env_and_memory)
+        disable_envs_cache()
+        llm = LLM(model, **RIG | options)
+        stack.callback(llm.llm_engine.engine_core.shutdown)
+        assert scheduler_of(llm).use_v2_model_runner == (runner_version == 2)
         yield llm
-    finally:
-        llm.llm_engine.engine_core.shutdown()
-        cleanup_dist_env_and_memory()
-        gc.collect()
 
 
 def scheduler_of(llm):

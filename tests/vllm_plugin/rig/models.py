@@ -6,7 +6,7 @@ from pathlib import Path
 import skimage.data
 import torch
 import transformers
-from PIL import Image
+from PIL import Image, ImageOps
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 TOLERANCE = 1e-4
@@ -14,7 +14,9 @@ PHOTOS = {"A": "chelsea.png", "B": "coffee.png", "C": "astronaut.png", "D": "roc
 
 
 def photo(letter):
-    return Image.open(Path(skimage.data.__file__).parent / PHOTOS[letter]).convert("RGB")
+    """A lower-case letter is the mirror image."""
+    image = Image.open(Path(skimage.data.__file__).parent / PHOTOS[letter.upper()]).convert("RGB")
+    return ImageOps.mirror(image) if letter.islower() else image
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,7 @@ def ask(photos, before="Look.", between=" and ", after=" What differs?"):
 
 
 TINY_TEXT = {
-    "vocab_size": 49280,
+    "vocab_size": 512,
     "hidden_size": 64,
     "intermediate_size": 64,
     "num_hidden_layers": 4,
@@ -47,9 +49,16 @@ TINY_TEXT = {
 TINY_VISION = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
 
 
+def _tiny_tokenizer():
+    """SmolVLM's special tokens and few others, since interpreted kernels are slow over a large vocabulary."""
+    words = ["Once upon a time. Once more. Look. A and B or C What differs? Which is larger?\n\n"] * 2
+    return transformers.AutoTokenizer.from_pretrained(SMOLVLM).train_new_from_iterator(words, 480, show_progress=False)
+
+
 def save_tiny_smolvlm(folder):
-    """Random weights under SmolVLM's own processor. A photo is four tiles and an overview of 16 tokens each."""
+    """Random weights under SmolVLM's processor. A photo is four tiles and an overview of 16 tokens each."""
     processor = transformers.AutoProcessor.from_pretrained(SMOLVLM, image_seq_len=16)
+    processor = type(processor)(processor.image_processor, _tiny_tokenizer(), image_seq_len=16)
     processor.image_processor.size["longest_edge"] = 128
     processor.image_processor.max_image_size = {"longest_edge": 64}
     config = transformers.Idefics3Config(
@@ -58,6 +67,47 @@ def save_tiny_smolvlm(folder):
         image_token_id=processor.image_token_id,
         scale_factor=2,
         pad_token_id=2,
+    )
+    return _save(folder, config, processor)
+
+
+def save_tiny_llava(folder):
+    """Images with no token between them, and a sliding window shorter than two of them."""
+    tokenizer = _tiny_tokenizer()
+    sizes = {"size": {"shortest_edge": 48}, "crop_size": {"height": 48, "width": 48}}
+    processor = transformers.LlavaProcessor(
+        transformers.CLIPImageProcessor(**sizes),
+        tokenizer,
+        patch_size=8,
+        vision_feature_select_strategy="default",
+        num_additional_image_tokens=1,
+    )
+    config = transformers.LlavaConfig(
+        text_config={"model_type": "mistral", "sliding_window": 50, **TINY_TEXT},
+        vision_config={"model_type": "clip_vision_model", "image_size": 48, "patch_size": 8, **TINY_VISION},
+        image_token_index=processor.image_token_id,
+        image_seq_length=36,
+    )
+    return _save(folder, config, processor)
+
+
+def save_tiny_qwen(folder):
+    """Images of different lengths, with positions in three dimensions."""
+    tokenizer = _tiny_tokenizer()
+    names = ("image_pad", "video_pad", "vision_start", "vision_end")
+    tokenizer.add_tokens([f"<|{name}|>" for name in names], special_tokens=True)
+    ids = {
+        f"{name.removesuffix('_pad')}_token_id": tokenizer.convert_tokens_to_ids(f"<|{name}|>") for name in names
+    }
+    size = {"shortest_edge": 56 * 56, "longest_edge": 168 * 168}
+    processor = transformers.Qwen2_5_VLProcessor(
+        transformers.Qwen2VLImageProcessor(size=size), tokenizer, transformers.Qwen2VLVideoProcessor(size=size)
+    )
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 6, 6]}
+    config = transformers.Qwen2_5_VLConfig(
+        text_config=TINY_TEXT | {"hidden_size": 128, "rope_parameters": rope},
+        vision_config={"depth": 1, "hidden_size": 64, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 128},
+        **ids,
     )
     return _save(folder, config, processor)
 

@@ -1,0 +1,82 @@
+"""Engines that differ from the shared ones, and those that must not start."""
+
+import pytest
+from vllm import EngineArgs
+from vllm.config import CUDAGraphMode
+from vllm.v1.core.sched.scheduler import Scheduler
+
+from sofa_kernels.vllm.worker import SofaLayers
+
+from . import cpu_kernels
+from .engines import RIG, SOFA, assert_matches, engine, generate, sampling, scheduler_of
+from .models import ask
+
+MIXED = [ask("AB"), ask(""), ask("C"), ask("CDA", "Once upon a time. " * 30)]
+
+
+def test_installed_but_not_opted_in(tiny):
+    with engine(tiny.name) as llm:
+        assert type(scheduler_of(llm)) is Scheduler
+        assert not llm.llm_engine.vllm_config.parallel_config.worker_extension_cls
+        assert_matches(llm, tiny, MIXED, sigma=0)
+
+
+def test_settings_priorities_and_no_prefix_cache(tiny):
+    sofa = {"sigma": 0.75, "layers": [1, 2], "blend": "outputs", "backend": "portable"}
+    options = {"enable_prefix_caching": False, "scheduling_policy": "priority", "long_prefill_token_threshold": 300}
+    with engine(tiny.name, additional_config={"sofa": sofa}, **options, **SOFA) as llm:
+        assert_matches(llm, tiny, MIXED, **sofa)
+        assert "long_prefill_token_threshold (now 300)" in generate(llm, [ask("ABCD")])[0].outputs[0].stop_reason
+
+
+def test_tensor_parallel(tiny):
+    with engine(tiny.name, tensor_parallel_size=2, **SOFA) as llm:
+        assert_matches(llm, tiny, MIXED)
+        assert assert_matches(llm, tiny, MIXED[:1])[0].num_cached_tokens > 0
+
+
+def test_vllms_own_triton_back_end(tiny, monkeypatch):
+    """Its real metadata, cache writer and kernel, and our Triton kernel, all interpreted."""
+    from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend
+
+    monkeypatch.setattr(cpu_kernels, "PagedBackend", TritonAttentionBackend)
+    with engine(tiny.name, 2, additional_config={"sofa": {"backend": "triton"}}, **SOFA) as llm:
+        assert_matches(llm, tiny, [ask("AB"), ask("")], sampling(2))
+
+
+def test_a_cache_in_another_order_is_refused(tiny, monkeypatch):
+    write = cpu_kernels.PagedAttention.do_kv_cache_update
+    monkeypatch.setattr(
+        cpu_kernels.PagedAttention, "do_kv_cache_update", lambda self, layer, k, v, *rest: write(self, layer, v, k, *rest)
+    )
+    with pytest.raises(ValueError, match="cannot read the cache of vLLM's CPU_ATTN"), engine(tiny.name, **SOFA):
+        pass
+
+
+def test_a_prefill_that_skips_the_layers_is_an_error(tiny):
+    with engine(tiny.name, **SOFA) as llm:
+        config, groups = llm.llm_engine.vllm_config, scheduler_of(llm).kv_cache_config.kv_cache_groups
+        llm.llm_engine.add_request("0", ask("AB").for_vllm(), sampling())
+        with pytest.raises(RuntimeError, match="without calling SoFA's attention layers"):
+            SofaLayers(config, groups).execute(lambda step: "replayed from a graph", scheduler_of(llm).schedule())
+        config.compilation_config.cudagraph_mode = CUDAGraphMode.FULL
+        with pytest.raises(ValueError, match="cudagraph_mode FULL"):
+            SofaLayers(config, groups)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}}, "speculative_config"),
+        ({"kv_offloading_size": 1}, "kv_offloading_size"),
+        ({"hf_overrides": {"is_mm_prefix_lm": True}}, "already masks"),
+        ({"model_impl": "transformers"}, "transformers back end"),
+        ({"worker_extension_cls": "builtins.object"}, "derive it from sofa_kernels.vllm.worker.SofaWorkerExtension"),
+        ({"additional_config": {"sofa": {"layers": [9]}}}, "layers"),
+        ({"additional_config": {"sofa": {}}, "scheduler_cls": None}, "SoFA is off"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_what_cannot_be_exact_is_refused_before_loading(tiny, options, message):
+    with pytest.raises(ValueError, match=message):
+        EngineArgs(tiny.name, **RIG | SOFA | options).create_engine_config()
