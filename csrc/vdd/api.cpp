@@ -85,12 +85,13 @@ using namespace sofa;
 using namespace sofa::vdd;
 
 size_t sofa_vdd_logits_workspace(int64_t batch, int64_t vocab, const sofa_vdd_launch* launch) {
-  return has_work(batch, vocab, launch) && launch->device == SOFA_DEVICE_CUDA ? cuda::vdd_workspace(batch, vocab) : 0;
+  if (!has_work(batch, vocab, launch)) return 0;
+  return launch->device == SOFA_DEVICE_CUDA ? cuda::vdd_logits_workspace(batch, vocab) : 0;
 }
 
 size_t sofa_vdd_sample_workspace(int64_t batch, int64_t vocab, const sofa_vdd_launch* launch) {
   if (!has_work(batch, vocab, launch)) return 0;
-  if (launch->device == SOFA_DEVICE_CUDA) return cuda::vdd_workspace(batch, vocab);
+  if (launch->device == SOFA_DEVICE_CUDA) return cuda::vdd_sample_workspace(batch, vocab);
   return generic::vdd_sample_workspace(batch, vocab, launch->threads);  // the same at every level
 }
 

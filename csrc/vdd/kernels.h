@@ -13,7 +13,8 @@ SOFA_DECLARE_PER_LEVEL(void vdd_logits(const vdd::Problem& problem, int threads)
 namespace cuda {
 
 void vdd_check_device();
-size_t vdd_workspace(int64_t batch, int64_t vocab);
+size_t vdd_logits_workspace(int64_t batch, int64_t vocab);
+size_t vdd_sample_workspace(int64_t batch, int64_t vocab);
 void vdd_launch(const vdd::Problem& problem, void* stream, void* workspace);
 
 }  // namespace cuda

@@ -8,7 +8,8 @@ void vdd_check_device() {
   fail(SOFA_UNSUPPORTED, "the native library was built without CUDA; put nvcc on PATH and install again");
 }
 
-size_t vdd_workspace(int64_t, int64_t) { return 0; }
+size_t vdd_logits_workspace(int64_t, int64_t) { return 0; }
+size_t vdd_sample_workspace(int64_t, int64_t) { return 0; }
 
 void vdd_launch(const vdd::Problem&, void*, void*) { vdd_check_device(); }
 
