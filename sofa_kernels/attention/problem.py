@@ -144,7 +144,8 @@ def check_qkv(q: Tensor, k: Tensor, v: Tensor) -> None:
         raise ValueError(f"q and k must share a batch size and a head dim, got {list(q.shape)} and {list(k.shape)}")
     if kv_heads == 0 or heads % kv_heads:
         raise ValueError(f"q's {heads} heads must be a multiple of k's {kv_heads}")
-    if queries > planning.MAX_LENGTH or keys > planning.MAX_LENGTH:
+    # A symbolic length is left alone, since an exported program would have to declare the bound. The op checks again.
+    if any(type(length) is int and length > planning.MAX_LENGTH for length in (queries, keys)):
         raise ValueError(f"q and k may have up to {planning.MAX_LENGTH} tokens, got {queries} and {keys}")
 
 

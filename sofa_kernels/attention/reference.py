@@ -58,6 +58,7 @@ def dense_attention(
     scores = q @ k.mT * (q.shape[-1] ** -0.5 if scale is None else scale)
     if softcap is not None:
         scores = softcap * torch.tanh(scores / softcap)
-    scores = scores + mask.log().to(scores.dtype)
-    blind = (mask == 0).all(-1, keepdim=True)
+    hidden = mask == 0  # Filled in apart, since log(0) would make sigma's gradient NaN.
+    scores = (scores + mask.masked_fill(hidden, 1).log().to(scores.dtype)).masked_fill(hidden, -torch.inf)
+    blind = hidden.all(-1, keepdim=True)
     return scores.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0) @ v, scores.logsumexp(-1)

@@ -4,12 +4,16 @@ import functools
 
 import torch
 
+from .. import native
+from ..attention import cpu
 from .meters import Call, time_calls
 
 
 @functools.cache
 def flops(device: torch.device, dtype: torch.dtype) -> float:
-    """FLOP/s of a large matrix product."""
+    """FLOP/s of bare multiply-adds on a CPU with the C library, and otherwise of a large matrix product."""
+    if device.type == "cpu" and native.unavailable_reason() is None:
+        return cpu.fma_limit(dtype)
     size = 1024 if device.type == "cpu" else 8192
     x = torch.randn(size, size, device=device, dtype=torch.float32 if device.type == "cpu" else dtype)
     return 2 * size**3 / _best_seconds(lambda: x @ x, device)

@@ -15,6 +15,7 @@ from .meters import Call, peak_memory, time_calls
 Role = Literal["ours", "peer", "scale"]
 
 _MIN_ROUNDS, _MAX_ROUNDS = 3, 25
+_LONG_CALL_SECONDS = 5  # A longer call is timed once, unless --seconds asks for more.
 
 
 class Missing(Exception):
@@ -122,12 +123,12 @@ def _sample(calls: list[Call], results: list[Result], settings: Settings) -> lis
         result.peak_bytes = peak.bytes
         if estimates[-1] < budget / _MAX_ROUNDS:
             estimates[-1] = time_calls(call, 3, settings.device)
-    samples: list[list[float]] = [[] for _ in calls]
-    spent = [0.0] * len(calls)
+    samples = [[estimate] if estimate > _LONG_CALL_SECONDS else [] for estimate in estimates]
+    spent = [sum(seconds) for seconds in samples]
     gc.collect()
     for turn in range(_MAX_ROUNDS):
         for index, call in enumerate(calls):
-            if turn < _MIN_ROUNDS or spent[index] < budget:
+            if (turn < _MIN_ROUNDS and estimates[index] <= _LONG_CALL_SECONDS) or spent[index] < budget:
                 began = time.perf_counter()
                 repeats = max(1, int(budget / _MAX_ROUNDS / estimates[index]))
                 samples[index].append(time_calls(call, repeats, settings.device))
@@ -136,8 +137,11 @@ def _sample(calls: list[Call], results: list[Result], settings: Settings) -> lis
 
 
 def _summarise(case: Case, contender: Contender, seconds: list[float], settings: Settings, result: Result) -> None:
-    low, median, high = statistics.quantiles(seconds, n=4, method="inclusive")
-    result.median_seconds, result.spread = median / case.steps, (high - low) / median
+    median = statistics.median(seconds)
+    result.median_seconds = median / case.steps
+    if len(seconds) > 1:
+        low, _, high = statistics.quantiles(seconds, n=4, method="inclusive")
+        result.spread = (high - low) / median
     if flops := contender.flops or case.flops:
         result.flops_per_second = flops / median
         result.share_of_ceiling = flops / median / ceilings.flops(settings.device, case.dtype)

@@ -81,7 +81,9 @@ def _cuobjdump(kernel, flag):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(kernel.asm["cubin"])
         file.flush()
-        return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, flag, file.name], text=True, stderr=subprocess.DEVNULL)
+        return subprocess.check_output(
+            [triton.knobs.nvidia.cuobjdump.path, flag, file.name], text=True, stderr=subprocess.DEVNULL
+        )
 
 
 def _matrix_loops(sass):

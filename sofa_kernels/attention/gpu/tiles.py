@@ -19,22 +19,21 @@ class Tiles(NamedTuple):
 HEAD_DIMS = (64, 128, 256)
 SHARED_MEMORY_KIB = {"sm_80": 163, "sm_86": 99, "sm_89": 99, "sm_90": 227, "sm_100": 227, "sm_120": 99, "gfx942": 64}
 
-_SMALL_MEMORY = (Tiles(128, 32, 4, 3), Tiles(128, 32, 8, 3), Tiles(64, 32, 8, 2))
-_HOPPER = (Tiles(128, 64, 8, 3), Tiles(128, 64, 8, 3), Tiles(128, 32, 8, 3))
+_SMALL_MEMORY = (Tiles(128, 64, 8, 3), Tiles(128, 32, 8, 3), Tiles(64, 32, 8, 2))
 
 # One entry for each of HEAD_DIMS.
 _16_BIT = {
     "sm_80": (Tiles(128, 64, 8, 3), Tiles(128, 32, 8, 3), Tiles(64, 32, 8, 2)),
     "sm_86": _SMALL_MEMORY,
     "sm_89": _SMALL_MEMORY,
-    "sm_90": _HOPPER,
-    "sm_100": _HOPPER,
+    "sm_90": (Tiles(128, 128, 8, 3), Tiles(128, 64, 8, 3), Tiles(128, 32, 8, 3)),
+    "sm_100": (Tiles(128, 64, 8, 3), Tiles(128, 64, 8, 3), Tiles(128, 32, 8, 3)),
     "sm_120": _SMALL_MEMORY,
     "gfx942": (Tiles(128, 64, 4, 1), Tiles(128, 32, 4, 1), Tiles(64, 32, 4, 1)),
     "interpreter": (Tiles(128, 64, 1, 1),) * 3,
 }
 # Exact float32 products do not use tensor cores, so small tiles suit every GPU.
-_32_BIT = (Tiles(32, 32, 4, 1), Tiles(32, 16, 4, 1), Tiles(16, 16, 4, 1))
+_32_BIT = (Tiles(32, 32, 8, 1), Tiles(32, 16, 8, 1), Tiles(16, 16, 8, 1))
 
 
 def family(architecture: str) -> str | None:
