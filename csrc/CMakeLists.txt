@@ -4,6 +4,7 @@ file(STRINGS include/sofa_kernels/base.h version_line REGEX "#define SOFA_VERSIO
 string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version_line}")
 project(sofa_kernels VERSION ${version} LANGUAGES CXX)
 
+option(SOFA_CUDA "Build the CUDA kernels where nvcc is found" ON)
 option(SOFA_OPENMP "Run CPU kernels on several threads where the compiler has OpenMP" ON)
 option(SOFA_WERROR "Treat compiler warnings as errors" OFF)
 set(SOFA_SANITIZE "" CACHE STRING "Sanitizers for host code, as -fsanitize takes them: address,undefined")
@@ -33,6 +34,9 @@ if(SOFA_OPENMP)
     target_link_libraries(sofa_options INTERFACE OpenMP::OpenMP_CXX)
   endif()
 endif()
+if(SOFA_CUDA)
+  include(cmake/Cuda.cmake)
+endif()
 
 # Sources that are compiled once, for any CPU. Linked first, for the reason given in cmake/CpuLevels.cmake.
 add_library(sofa_baseline OBJECT common/status.cpp common/cpu_level.cpp)
@@ -44,10 +48,12 @@ target_link_libraries(sofa_kernels PRIVATE $<BUILD_INTERFACE:sofa_options>)
 target_include_directories(sofa_kernels PUBLIC
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>)
 
+if(NOT APPLE)
+  # Only the C interface is exported: the CUDA runtime inside must not stand in for the caller's own.
+  target_link_options(sofa_kernels PRIVATE LINKER:--exclude-libs,ALL)
+endif()
+
 include(cmake/CpuLevels.cmake)
-foreach(kernel vdd attention)
-  if(EXISTS ${PROJECT_SOURCE_DIR}/${kernel}/CMakeLists.txt)
-    add_subdirectory(${kernel})
-  endif()
-endforeach()
+add_subdirectory(vdd)
+add_subdirectory(attention)
 include(cmake/Install.cmake)

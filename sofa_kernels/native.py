@@ -43,7 +43,7 @@ def _installed(path: Path) -> Path:
 
 def _not_built(path: Path) -> str:
     return (
-        f"the native library was not built ({path} is missing); install a C++17 compiler, and nvcc for CUDA, "
+        f"the native library was not built ({path} is missing); install GCC or Clang 10 or later, and nvcc for CUDA, "
         "then run `pip install --force-reinstall --no-deps --no-cache-dir .` in the source folder"
     )
 

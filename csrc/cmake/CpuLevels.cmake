@@ -5,6 +5,13 @@ set(SOFA_FLAGS_avx2 -mavx2 -mfma -mf16c)
 set(SOFA_FLAGS_avx512 ${SOFA_FLAGS_avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
 set(SOFA_FLAGS_avx512_bf16 ${SOFA_FLAGS_avx512} -mavx512bf16)
 
+option(SOFA_EMULATE_AVX512 "For tests: run the AVX-512 levels on AVX2, through SIMDe" OFF)
+if(SOFA_EMULATE_AVX512)
+  set(SOFA_FLAGS_avx512 ${SOFA_FLAGS_avx2} -Wno-psabi -include ${PROJECT_SOURCE_DIR}/tests/emulated_avx512.h)
+  set(SOFA_FLAGS_avx512_bf16 ${SOFA_FLAGS_avx512} -DSOFA_EMULATE_BF16)
+  target_compile_definitions(sofa_baseline PRIVATE SOFA_EMULATE_AVX512)
+endif()
+
 include(CheckCXXSymbolExists)
 check_cxx_symbol_exists(__x86_64__ "" SOFA_TARGETS_X86_64)
 set(SOFA_CPU_LEVELS generic)
