@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..dispatch import needs_dispatcher
 from . import backends, portable, values
 from .problem import Problem
 
@@ -24,22 +25,25 @@ _library.define(
 
 
 def attention(problem: Problem, backend: str) -> tuple[Tensor, Tensor]:
-    """The output, and the log-sum-exp, which is empty unless the problem asks for it."""
-    return torch.ops.sofa_kernels.attention.default(*problem, backend)
+    """The output, and the log-sum-exp, which means nothing unless the problem asks for it."""
+    if needs_dispatcher(*problem[:_TENSORS]):
+        return torch.ops.sofa_kernels.attention.default(*problem, backend)
+    return _attend(problem, backend)
 
 
 def _run(*arguments: Any) -> tuple[Tensor, Tensor]:
-    problem = Problem(*arguments[:-1])
+    out, lse = _attend(problem := Problem(*arguments[:-1]), arguments[-1])
+    return out, lse if problem.return_lse else lse.new_empty(0)
+
+
+def _attend(problem: Problem, backend: str) -> tuple[Tensor, Tensor]:
     problem.check()
-    name, _ = backends.choose(problem, arguments[-1])
+    name, _ = backends.choose(problem, backend)
     problem = _screened(problem)
     if problem.q.numel() and problem.k.numel() and problem.rows:
-        out, lse = backends.MODULES[name].attend(problem)
-    else:
-        out, lse = problem.new_outputs()
-        out.zero_()
-        lse.fill_(-math.inf)
-    return out, lse if problem.return_lse else lse.new_empty(0)
+        return backends.MODULES[name].attend(problem)
+    out, lse = problem.new_outputs()
+    return out.zero_(), lse.fill_(-math.inf)
 
 
 def _screened(problem: Problem) -> Problem:

@@ -59,11 +59,10 @@ class Problem(NamedTuple):
         """
         q = self.q
         batch, heads, queries, head_dim = q.shape
-        if q.stride(1) < q.stride(2):
-            out = q.new_empty(batch, queries, heads, head_dim).transpose(1, 2)
-        else:
-            out = q.new_empty(q.shape)
-        lse = q.new_empty((batch, heads, queries), dtype=torch.promote_types(q.dtype, torch.float32))
+        _, head_stride, token_stride, _ = q.stride()
+        inner = (head_dim, heads * head_dim) if head_stride < token_stride else (queries * head_dim, head_dim)
+        out = q.new_empty_strided((batch, heads, queries, head_dim), (heads * queries * head_dim, *inner, 1))
+        lse = q.new_empty(batch, heads, queries, dtype=torch.float64 if q.dtype == torch.float64 else torch.float32)
         return (out.zero_(), lse.fill_(-math.inf)) if self.packed else (out, lse)
 
     def sequences(self) -> Iterator[tuple["Problem", slice, slice, slice]]:
