@@ -1,6 +1,6 @@
 """`sofa_attention`: the public call."""
 
-from typing import Any, Literal, overload
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,15 +15,7 @@ from .values import sigma_in_range
 BLENDS = ("weights", "outputs")
 
 
-@overload
 def sofa_attention(
-    q: Tensor, k: Tensor, v: Tensor, *args: Any, return_lse: Literal[False] = False, **options: Any
-) -> Tensor: ...
-@overload
-def sofa_attention(
-    q: Tensor, k: Tensor, v: Tensor, *args: Any, return_lse: Literal[True], **options: Any
-) -> tuple[Tensor, Tensor]: ...
-def sofa_attention(  # type: ignore[misc]
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -38,7 +30,7 @@ def sofa_attention(  # type: ignore[misc]
     softcap: float | None = None,
     return_lse: bool = False,
     backend: str = "auto",
-) -> Tensor | tuple[Tensor, Tensor]:
+) -> Any:
     """Causal attention in which each image also sees later images, with weight `sigma`.
 
     Args:
@@ -55,6 +47,9 @@ def sofa_attention(  # type: ignore[misc]
         softcap: Squash the scaled scores with `softcap * tanh(scores / softcap)`.
         return_lse: Also return each row's log-sum-exp, as float32 [batch, heads, queries].
         backend: "auto", "triton", "cpu" or "portable". One asked for by name never falls back.
+
+    Returns:
+        A tensor shaped like q, or with `return_lse` a pair of that and the log-sum-exp.
     """
     for name, tensor in (("q", q), ("k", k), ("v", v)):
         check_tensor(name, tensor, "batch, heads, length, head_dim")

@@ -21,7 +21,7 @@ def choose(problem: Problem, backend: str) -> tuple[str, dict[str, str]]:
         if reason := MODULES[backend].unavailable(problem, True):
             raise ValueError(f"backend={backend!r} cannot serve this call: {reason}")
         return backend, {}
-    passed_over = {}
+    passed_over: dict[str, str] = {}
     for name in ("cpu", "torch") if problem.q.is_cpu else ("torch", "triton"):
         reason = MODULES[name].unavailable(problem, False)
         if reason is None:

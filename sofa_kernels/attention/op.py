@@ -15,7 +15,6 @@ _PROBLEM = (
     "Tensor? cu_seqlens_k, float? scale, str within, bool isolate, bool causal, SymInt? window, float? softcap, "
     "bool return_lse"
 )
-_TENSORS = Problem._fields.index("scale")
 
 _library = torch.library.Library("sofa_kernels", "FRAGMENT")
 _library.define(
@@ -26,7 +25,7 @@ _library.define(
 
 def attention(problem: Problem, backend: str) -> tuple[Tensor, Tensor]:
     """The output, and the log-sum-exp, which means nothing unless the problem asks for it."""
-    if needs_dispatcher(*problem[:_TENSORS]):
+    if needs_dispatcher(*problem.tensors):
         return torch.ops.sofa_kernels.attention.default(*problem, backend)
     return _attend(problem, backend)
 
@@ -76,8 +75,9 @@ def _fake_gradients(grad_out: Tensor, grad_lse: Tensor | None, of_sigma: bool, *
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*inputs[:_TENSORS])
-    ctx.options = inputs[_TENSORS:-1]
+    problem = Problem(*inputs[:-1])
+    ctx.save_for_backward(*problem.tensors)
+    ctx.options = problem.options
 
 
 def _backward(ctx: Any, grad_out: Tensor, grad_lse: Tensor) -> tuple[Tensor | None, ...]:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -38,6 +38,14 @@ class Problem(NamedTuple):
     window: int | None = None
     softcap: float | None = None
     return_lse: bool = False
+
+    @property
+    def tensors(self) -> tuple[Tensor | None, ...]:
+        return self[:8]
+
+    @property
+    def options(self) -> tuple[Any, ...]:
+        return self[8:]
 
     @property
     def packed(self) -> bool:
@@ -77,7 +85,7 @@ class Problem(NamedTuple):
             row, queries, keys = slice(index, index + 1), slice(*query_bounds), slice(*key_bounds)
             q, k, v = self.q[:, :, queries], self.k[:, :, keys], self.v[:, :, keys]
             row_plan = None if plan is None else plan[row, :, : k.shape[2]]
-            yield Problem(q, k, v, sigma[row], row_plan, None, None, None, *self[8:]), row, queries, keys
+            yield Problem(q, k, v, sigma[row], row_plan, None, None, None, *self.options), row, queries, keys
 
     def beyond_kernels(self) -> str | None:
         """Why only the portable back end can serve this call, or None."""

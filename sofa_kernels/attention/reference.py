@@ -62,3 +62,10 @@ def dense_attention(
     scores = (scores + mask.masked_fill(hidden, 1).log().to(scores.dtype)).masked_fill(hidden, -torch.inf)
     blind = hidden.all(-1, keepdim=True)
     return scores.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0) @ v, scores.logsumexp(-1)
+
+
+def error_and_bound(actual: Tensor, plain: Tensor, exact: Tensor) -> tuple[float, float]:
+    """A result's largest error, and what is allowed: twice plain PyTorch's in the inputs' dtype, plus rounding."""
+    error, plain_error = ((x.double() - exact).abs().max().item() for x in (actual, plain))
+    roundings = 4 if actual.dtype == torch.float32 else 1  # Only in float32 do the sums' own roundings show.
+    return error, 2 * plain_error + roundings * torch.finfo(actual.dtype).eps * max(1, exact.abs().max().item())

@@ -7,6 +7,7 @@ from ..checks import check_choice
 from .harness import Case, Settings
 
 SUITES = ("attention", "decoding", "model", "evaluation")
+DEFAULT_SUITES = SUITES[:2]  # The others load models.
 
 
 def cases(suites: Sequence[str], settings: Settings) -> Iterator[Case]:

@@ -38,7 +38,8 @@ def cases(settings: Settings) -> Iterator[Case]:
 
 
 def case(layout: Layout, dtype: torch.dtype, head_dim: int, settings: Settings) -> Case:
-    heads = 2 if settings.device.type == "cpu" else 32
+    # Few heads keep the long CPU cases to seconds. The work of each is the same.
+    heads = 32 if settings.device.type != "cpu" else 2 if layout.length > 2000 else 8
     flops_a_pair = 4 * heads * head_dim
 
     def contenders() -> list[Contender]:
@@ -61,14 +62,15 @@ def case(layout: Layout, dtype: torch.dtype, head_dim: int, settings: Settings) 
 
 def workload(layout: Layout, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Workload:
     generator = torch.Generator(device).manual_seed(0)
-    return Workload(layout, *(torch.randn(shape, dtype=dtype, device=device, generator=generator) for _ in "qkv"))
+    q, k, v = (torch.randn(shape, dtype=dtype, device=device, generator=generator) for _ in range(3))
+    return Workload(layout, q, k, v)
 
 
 def verify(work: Workload, out: Tensor) -> None:
     """Compare a spread of real rows, in the last head, with the float64 reference."""
     rows = torch.linspace(0, work.layout.length - 1, _CHECKED_ROWS, device=out.device).long()
     mask = work.mask_rows(rows, work.layout.spans(out.device).image_ids)
-    expected, _ = dense_attention(*(x.double() for x in (work.q[:, -1:, rows], work.k[:, -1:], work.v[:, -1:])), mask)
+    expected, _ = dense_attention(work.q[:, -1:, rows].double(), work.k[:, -1:].double(), work.v[:, -1:].double(), mask)
     errors = (out[:, -1:, rows] - expected).norm(dim=-1) / expected.norm(dim=-1)
     error = errors[mask.any(-1)].max().item()
     if not error <= 4 * torch.finfo(out.dtype).eps + 1e-5:

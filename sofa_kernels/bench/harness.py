@@ -10,7 +10,7 @@ from typing import Any, Literal
 import torch
 
 from . import ceilings
-from .meters import Call, peak_memory, time_calls
+from .meters import Call, peak_memory, time_calls, time_once
 
 Role = Literal["ours", "peer", "scale"]
 
@@ -94,16 +94,16 @@ def measure(case: Case, settings: Settings) -> list[Result]:
 
 def start(case: Case, contender: Contender, settings: Settings, result: Result) -> Call | None:
     """Prepare a contender and check its first output. On a failure, say why in `result` and return None."""
-    made: list[Any] = []
     try:
-        result.prepare_seconds = time_calls(lambda: made.append(contender.prepare()), 1, settings.device)
+        call, result.prepare_seconds = time_once(contender.prepare, settings.device)
         if result.prepare_seconds < 1:  # The first time pays for imports and lazy start-up.
-            result.prepare_seconds = time_calls(contender.prepare, 1, settings.device)
-        result.first_call_seconds = time_calls(lambda: made.append(made[0]()), 1, settings.device)
+            del call
+            call, result.prepare_seconds = time_once(contender.prepare, settings.device)
+        output, result.first_call_seconds = time_once(call, settings.device)
         verify = contender.verify or (case.verify if contender.role != "scale" else None)
         if verify:
-            verify(made[1])
-        return made[0]
+            verify(output)
+        return call
     except (Missing, ImportError) as error:
         result.status, result.reason = "missing", str(error)
     except AssertionError as error:

@@ -20,14 +20,32 @@ class Peak:
     bytes: int | None = None
 
 
+@dataclass(frozen=True)
+class Lap:
+    """Returned by a call that times the part of itself that counts, such as the decode steps of a `generate`."""
+
+    seconds: float
+    output: Any
+
+
 def time_calls(call: Call, repeats: int, device: torch.device) -> float:
     """Wall-clock seconds a call, the host's share included."""
     _wait(device)
     began = time.perf_counter()
+    laps = []
     for _ in range(repeats):
-        call()
+        if isinstance(result := call(), Lap):
+            laps.append(result.seconds)
+        del result  # So that the next call can reuse its memory.
     _wait(device)
-    return (time.perf_counter() - began) / repeats
+    return (sum(laps) if laps else time.perf_counter() - began) / repeats
+
+
+def time_once(call: Call, device: torch.device) -> tuple[Any, float]:
+    """What the call returned, and how long all of it took."""
+    returned = []
+    seconds = time_calls(lambda: returned.append(call()), 1, device)
+    return returned[0], seconds
 
 
 def graphed(call: Call) -> Call:

@@ -4,10 +4,12 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from . import bench, run
+from . import bench, check, evaluate, run
 
 COMMANDS = [
     run,
+    evaluate,
+    check,
     bench,
 ]
 

@@ -3,7 +3,6 @@
 import argparse
 import json
 import re
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +10,7 @@ import torch
 
 from .. import bench
 from ..bench import harness, output
+from ..checks import check_number
 from ..environment import best_device, describe
 
 
@@ -24,30 +24,33 @@ def register(commands: Any) -> None:
     parser.add_argument("--device", help="default: the best one")
     parser.add_argument("--dtype", choices=["float16", "bfloat16", "float32"], help="default: the suite's own")
     parser.add_argument("--seconds", type=float, help="time to spend on each contender")
-    parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
+    parser.add_argument("--json", action="store_true", help="print one JSON object a line in place of the tables")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="also draw the results to FILE")
     parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> int:
+    if arguments.seconds is not None:
+        check_number("--seconds", arguments.seconds, 0)
+    if arguments.plot:
+        output.check_plot(arguments.plot)
     settings = harness.Settings(
         device=best_device(arguments.device),
         quick=arguments.quick,
         dtype=arguments.dtype and getattr(torch, arguments.dtype),
         seconds=arguments.seconds,
     )
+    machine = describe(settings.device)
     results: list[harness.Result] = []
-    for case in bench.cases(arguments.suites or bench.SUITES[:2], settings):
+    for case in bench.cases(arguments.suites or bench.DEFAULT_SUITES, settings):
         if all(re.search(rf"(?<!\w){re.escape(text)}(?!\w)", case.name) for text in arguments.only):
             measured = harness.measure(case, settings)
             results += measured
-            print(output.table(measured), end="\n\n", file=sys.stderr if arguments.json else sys.stdout, flush=True)
+            lines = [json.dumps(vars(result) | {"machine": machine}) for result in measured]
+            print("\n".join(lines) if arguments.json else output.table(measured) + "\n", flush=True)
     if not results:
         raise ValueError(f"no case's name has all of --only {arguments.only}")
-    machine = describe(settings.device)
-    if arguments.json:
-        print(json.dumps({"machine": machine, "results": [vars(result) for result in results]}, indent=1))
-    else:
+    if not arguments.json:
         print(", ".join(f"{key}: {value}" for key, value in machine.items()))
     if arguments.plot:
         output.plot(results, machine["device"], arguments.plot)

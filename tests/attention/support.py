@@ -7,7 +7,7 @@ import torch
 
 import sofa_kernels as sk
 from sofa_kernels import native
-from sofa_kernels.attention.reference import dense_attention, dense_mask
+from sofa_kernels.attention.reference import dense_attention, dense_mask, error_and_bound
 
 GPU = torch.cuda.is_available()
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
@@ -50,13 +50,11 @@ def reference(q, k, v, spans, sigma=0.5, scale=None, softcap=None, dtype=torch.f
 
 
 def assert_as_good(actual, plain, exact):
-    """At most twice the error of plain PyTorch in the same dtype, plus rounding in the result's own."""
     finite = exact.isfinite()
     assert torch.equal(actual.double()[~finite], exact[~finite])
     if finite.any():
-        error, plain_error = ((x.double() - exact)[finite].abs().max().item() for x in (actual, plain))
-        floor = (4 if actual.dtype == torch.float32 else 1) * torch.finfo(actual.dtype).eps
-        assert error <= 2 * plain_error + floor * max(1, exact[finite].abs().max().item())
+        error, bound = error_and_bound(actual[finite], plain[finite], exact[finite])
+        assert error <= bound
 
 
 def check(backend, q, k, v, spans, sigma=0.5, **options):
