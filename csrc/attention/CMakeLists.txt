@@ -1,2 +1,5 @@
 target_sources(sofa_baseline PRIVATE arguments.cpp plan.cpp schedule.cpp)
 sofa_add_per_level_sources(kernel.cpp)
+
+# On Arm, GCC hoists a register block's loads until its sums spill.
+target_compile_options(sofa_generic PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)

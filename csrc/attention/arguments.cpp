@@ -45,6 +45,8 @@ void check_sizes(const sofa_attention_args& args) {
   check_range("span_count", args.span_count, 0, SOFA_ATTENTION_MAX_LENGTH);
   SOFA_REQUIRE(args.heads % args.kv_heads == 0, "heads (%" PRId64 ") must be a multiple of kv_heads (%" PRId64 ")",
                args.heads, args.kv_heads);
+  const double outputs = 1.0 * (args.query_starts ? 1 : args.batch) * args.heads * args.query_length * args.head_dim;
+  SOFA_REQUIRE(outputs <= kMaxOffset, "out would have %g elements, beyond any memory", outputs);
 }
 
 void check_arrays(const sofa_attention_args& args) {
@@ -80,7 +82,8 @@ void check_options(const sofa_attention_args& args) {
   check_range("within", args.within, SOFA_WITHIN_CAUSAL, SOFA_WITHIN_FULL);
   check_range("window", args.window, 0, INT64_MAX);
   SOFA_REQUIRE(std::fabs(args.scale) <= FLT_MAX / 2, "scale must be within +-%g, got %g", FLT_MAX / 2, args.scale);
-  SOFA_REQUIRE(args.softcap >= 0 && args.softcap <= FLT_MAX, "softcap must be in [0, %g], got %g", FLT_MAX, args.softcap);
+  SOFA_REQUIRE(args.softcap >= 0 && args.softcap <= FLT_MAX, "softcap must be in [0, %g], got %g", FLT_MAX,
+               args.softcap);
   SOFA_REQUIRE(!args.unmasked || !(args.span_count || args.image_ids || args.window),
                "unmasked goes with no spans, image_ids or window");
   for (int64_t b = 0; b < (args.sigmas ? args.batch : 1); ++b) {

@@ -30,7 +30,8 @@ void merge_parts(const sofa_attention_args& args, const Task& task) {
       const float* partial = view.partial(part, row);
       const Floats decay = exp2(splat(partial[dim] - maximum));
       sum += decay[0] * partial[dim + 1];
-      for (int d = 0; d < dim; d += kLanes) store(weighted + d, fma(load_padded(partial, d, dim), decay, load(weighted + d)));
+      for (int d = 0; d < dim; d += kLanes)
+        store(weighted + d, fma(load_padded(partial, d, dim), decay, load(weighted + d)));
     }
     view.write_output(row, weighted, maximum, sum);
   }
@@ -43,11 +44,13 @@ double burn(sofa_dtype dtype, int64_t steps) {
     volatile float opaque = 0;  // keeps the compiler from folding, merging or dropping the chains
     const Floats factor = splat(opaque);
     Floats chains[kChains];
+    SOFA_UNROLL
     for (Floats& chain : chains) chain = splat(opaque);
     for (int64_t step = 0; step < steps; ++step) {
-#pragma GCC unroll 24
+      SOFA_UNROLL
       for (Floats& chain : chains) chain = Format::multiply_add(chain, factor, chain);
     }
+    SOFA_UNROLL
     for (Floats chain : chains) opaque = reduce_sum(chain);
     return 2.0 * Format::kPerWord * kLanes * kChains * steps;
   });

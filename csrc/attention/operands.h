@@ -7,6 +7,7 @@ namespace sofa::SOFA_ISA {
 
 struct FloatWords {
   static constexpr int kPerWord = 1;
+  static constexpr bool kScaledQueries = true;
 
   template <class Body>
   static SOFA_INLINE void with_input(sofa_dtype dtype, Body body) {
@@ -29,6 +30,7 @@ struct FloatWords {
 #ifdef SOFA_BF16_DOT
 struct PairWords {
   static constexpr int kPerWord = 2;
+  static constexpr bool kScaledQueries = false;  // that would round them, so the scores are scaled
 
   template <class Body>
   static SOFA_INLINE void with_input(sofa_dtype, Body body) {
@@ -62,8 +64,8 @@ SOFA_INLINE auto with_format([[maybe_unused]] sofa_dtype dtype, Body body) {
   return body(FloatWords{});
 }
 
-// A block of K or V is cut into panels of 8 words: [word / 8][key][word % 8]. Both products then reach their
-// scalars at constant offsets from one pointer. The extra line keeps panels out of each other's cache sets.
+// A packed block of K is [key][word]. One of V is cut into panels, [d / 8][key word][d % 8], so that its product
+// also reads memory in order. The extra line keeps panels out of each other's cache sets.
 constexpr int kPanelWords = 8;
 constexpr int kPanelStride = kBlockKeys * kPanelWords + kCacheLine / sizeof(float);
 
@@ -76,13 +78,15 @@ SOFA_INLINE void store_in_panels(float* panels, int key, int first_word, Floats 
   constexpr int kPiece = lesser(kLanes, kPanelWords);
   SOFA_UNROLL
   for (int lane = 0; lane < kLanes; lane += kPiece) {
-    __builtin_memcpy(panels + panel_offset(key, first_word + lane), reinterpret_cast<char*>(&words) + 4 * lane, 4 * kPiece);
+    __builtin_memcpy(panels + panel_offset(key, first_word + lane), reinterpret_cast<char*>(&words) + 4 * lane,
+                     4 * kPiece);
   }
 }
 
 // Packs `wanted`, in indices from the start of `block`. K's words run along the head dim, and V's across keys.
 template <class Format>
-void pack_block(const TaskView& view, const Pass& pass, int block, Range wanted, float* key_panels, float* value_panels) {
+void pack_block(const TaskView& view, const Pass& pass, int block, Range wanted, float* packed_keys,
+                float* value_panels) {
   constexpr int kPerWord = Format::kPerWord;
   const int dim = view.dim, key_words = padded_words((dim + kPerWord - 1) / kPerWord), value_words = padded_words(dim);
   Format::with_input(view.args.dtype, [&](auto element) {
@@ -94,7 +98,7 @@ void pack_block(const TaskView& view, const Pass& pass, int block, Range wanted,
         value_rows[i] = values[block + key + i];
         const Element* row = keys[block + key + i];
         for (int word = 0; word < key_words; word += kLanes) {
-          store_in_panels(key_panels, key + i, word, Format::load_words(row, word, dim));
+          store(packed_keys + (key + i) * key_words + word, Format::load_words(row, word, dim));
         }
       }
       for (int d = 0; d < value_words; d += kLanes) {

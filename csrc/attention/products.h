@@ -18,14 +18,13 @@ struct Sums {
   static constexpr int kHeight = kRegisters >= 32 || kVectors == 1 ? 8 : 4;
   Floats at[kHeight][kVectors] = {};
 
-  template <int kWordStride>
-  SOFA_INLINE void add_products(const float* words, const Floats* rows) {
+  SOFA_INLINE void add_products(const float* words, int64_t word_stride, const Floats* rows) {
     Floats held[kVectors];
     SOFA_UNROLL
     for (int v = 0; v < kVectors; ++v) held[v] = rows[v];
     SOFA_UNROLL
     for (int i = 0; i < kHeight; ++i) {
-      const Floats word = Format::broadcast(words + i * kWordStride);
+      const Floats word = Format::broadcast(words + i * word_stride);
       SOFA_UNROLL
       for (int v = 0; v < kVectors; ++v) at[i][v] = Format::multiply_add(word, held[v], at[i][v]);
     }
@@ -43,39 +42,34 @@ struct Sums {
 
 // Also writes meaningless scores for the keys that round `keys` out to whole register blocks.
 template <class Format, int kVectors>
-__attribute__((noinline)) void multiply_keys(const float* key_panels, Range keys, const Floats* queries, int words,
-                                             Floats* scores) {
+__attribute__((noinline)) void multiply_keys(const float* packed_keys, Range keys, const Floats* queries, int words,
+                                             float scale, Floats* scores) {
   constexpr int kHeight = Sums<Format, kVectors>::kHeight;
+  const int stride = padded_words(words);
   for (int key = round_down(keys.begin, kHeight); key < keys.end; key += kHeight) {
     Sums<Format, kVectors> sums;
-    const float* panel = key_panels + key * kPanelWords;
-    const Floats *rows = queries, *const rows_end = queries + words * kVectors;
-    do {
-      SOFA_UNROLL
-      for (int word = 0; word < kPanelWords; ++word) {
-        sums.template add_products<kPanelWords>(panel + word, rows + word * kVectors);
-      }
-      panel += kPanelStride;
-      rows += kPanelWords * kVectors;
-    } while (rows < rows_end);
-    sums.for_each([&](int i, int v, Floats sum) { scores[(key + i) * kVectors + v] = sum; });
+    const float* word = packed_keys + key * stride;
+    for (const Floats* rows = queries; rows != queries + words * kVectors; rows += kVectors, ++word) {
+      sums.add_products(word, stride, rows);
+    }
+    sums.for_each([&](int i, int v, Floats sum) {
+      scores[(key + i) * kVectors + v] = Format::kScaledQueries ? sum : sum * scale;
+    });
   }
 }
 
 // A block is summed from zero and then added, which keeps long rows accurate and makes the rescale free.
 template <class Format, int kVectors>
 __attribute__((noinline)) void multiply_values(const float* value_panels, Range words, const Floats* weights,
-                                               const Floats* decay, int dim, Floats* weighted) {
+                                               const Floats* decay, int dim, Floats* __restrict weighted) {
   constexpr int kHeight = Sums<Format, kVectors>::kHeight;
   for (int d = 0; d < dim; d += kHeight) {
     Sums<Format, kVectors> sums;
     const float* panel = value_panels + panel_offset(words.begin, d);
-    const Floats *rows = weights + words.begin * kVectors, *const rows_end = weights + words.end * kVectors;
-    do {
-      sums.template add_products<1>(panel, rows);
-      panel += kPanelWords;
-      rows += kVectors;
-    } while (rows < rows_end);
+    const Floats* const end = weights + words.end * kVectors;
+    for (const Floats* rows = weights + words.begin * kVectors; rows != end; rows += kVectors, panel += kPanelWords) {
+      sums.add_products(panel, 1, rows);
+    }
     Floats* out = weighted + d * kVectors;
     sums.for_each([&](int i, int v, Floats sum) { out[i * kVectors + v] = fma(out[i * kVectors + v], decay[v], sum); });
   }

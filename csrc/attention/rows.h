@@ -4,7 +4,7 @@
 #include "attention/kernel.h"
 #include "simd/simd.h"
 
-#define SOFA_UNROLL _Pragma("GCC unroll 16")
+#define SOFA_UNROLL _Pragma("GCC unroll 24")
 
 namespace sofa::SOFA_ISA {
 

@@ -16,9 +16,9 @@
 namespace sofa {
 namespace {
 
-constexpr int64_t kTaskElements = 32 * 1024;  // rows x head_dim: a task's queries and outputs stay in a 512 KiB L2
-constexpr int64_t kTasksPerWorker = 4;
-constexpr double kSerialProducts = 1e5;  // fewer multiply-adds than this take less time than waking the pool
+constexpr int64_t kTaskElements = 64 * 1024;  // rows x head_dim: enough rows to make packing K and V negligible
+constexpr double kSerialProducts = 1e5;       // fewer multiply-adds than this take less time than waking the pool
+constexpr int64_t kRowsWorthOfLoads = 4;      // reading a key costs about as much as using it for this many rows
 constexpr int64_t kSerialPlanKeys = 1 << 16;
 
 // Splitting keys changes the order of sums, so it depends on the shapes alone, never on the thread count.
@@ -48,45 +48,64 @@ void* thread_scratch(size_t bytes) {
   return scratch.data();
 }
 
-struct Schedule {
-  std::vector<Task> tasks, merges;
-  std::vector<std::unique_ptr<float[]>> partials;
-  double products = 0;
-};
+class Schedule {
+ public:
+  Schedule(const sofa_attention_args& args, const std::vector<Plan>& plans, int64_t tile_rows)
+      : args_(args), tile_rows_(tile_rows) {
+    double products = 0;
+    for (const Plan& plan : plans) {
+      const int64_t rows = rows_of(plan.sequence);
+      tiles_left_ += args.kv_heads * ceil_div(rows, tile_rows);
+      products += 2.0 * args.kv_heads * std::max(rows, kRowsWorthOfLoads) * plan.keys.size() * args.head_dim;
+    }
+    threads = products < kSerialProducts ? 1 : worker_count(INT32_MAX, args.threads);
 
-Schedule make_schedule(const sofa_attention_args& args, const std::vector<Plan>& plans, int64_t tile_rows) {
-  const int64_t group = args.heads / args.kv_heads;
-  const int64_t wanted_tasks = kTasksPerWorker * worker_count(INT32_MAX, args.threads);
-  int64_t tiles = 0;
-  for (const Plan& plan : plans) tiles += args.kv_heads * ceil_div(plan.sequence.query_count * group, tile_rows);
-  const int64_t most_tiles = std::max<int64_t>(1, std::min(kTaskElements / (tile_rows * std::max<int64_t>(args.head_dim, 64)),
-                                                           tiles / wanted_tasks));
-
-  Schedule schedule;
-  for (const Plan& plan : plans) {
-    const Sequence& sequence = plan.sequence;
-    const int64_t rows = sequence.query_count * group, keys = sequence.passes[0].key_count;
-    if (rows == 0) continue;
-    schedule.products += 2.0 * args.kv_heads * std::max<int64_t>(rows, 4) * keys * args.head_dim;
-    const int32_t parts = rows > kSplitRows ? 1 : std::min(keys / kKeysPerPart, kSplitTasks / (args.batch * args.kv_heads));
-    const int64_t task_rows = tile_rows * ceil_div(rows, tile_rows * ceil_div(rows, tile_rows * most_tiles));
-    for (int64_t kv_head = 0; kv_head < args.kv_heads; ++kv_head) {
-      if (parts > 1) {
-        schedule.partials.emplace_back(new float[parts * rows * (args.head_dim + kPartialExtra)]);
-        Task task{&sequence, kv_head, 0, static_cast<int32_t>(rows), 0, parts, schedule.partials.back().get()};
-        schedule.merges.push_back(task);
-        for (; task.part < parts; ++task.part) schedule.tasks.push_back(task);
-        continue;
-      }
-      // Late rows see the most keys, so they go first and short tasks fill the gaps at the end.
-      for (int64_t first = (rows - 1) / task_rows * task_rows; first >= 0; first -= task_rows) {
-        const int32_t row_count = std::min(task_rows, rows - first);
-        schedule.tasks.push_back({&sequence, kv_head, first, row_count, 0, 1, nullptr});
+    for (const Plan& plan : plans) {
+      const int64_t rows = rows_of(plan.sequence), keys = plan.keys.size();
+      const int64_t parts = std::min(keys / kKeysPerPart, kSplitTasks / (args.batch * args.kv_heads));
+      for (int64_t kv_head = 0; rows && kv_head < args.kv_heads; ++kv_head) {
+        if (rows <= kSplitRows && parts > 1) {
+          split_keys(plan.sequence, kv_head, parts);
+        } else {
+          split_rows(plan.sequence, kv_head);
+        }
       }
     }
   }
-  return schedule;
-}
+
+  int threads;
+  std::vector<Task> tasks, merges;
+
+ private:
+  int64_t rows_of(const Sequence& sequence) const { return sequence.query_count * (args_.heads / args_.kv_heads); }
+
+  void split_keys(const Sequence& sequence, int64_t kv_head, int32_t parts) {
+    const int32_t rows = rows_of(sequence);
+    float* partials = partials_.emplace_back(new float[parts * rows * (args_.head_dim + kPartialExtra)]).get();
+    Task task{&sequence, kv_head, 0, rows, 0, parts, partials};
+    merges.push_back(task);
+    for (; task.part < parts; ++task.part) tasks.push_back(task);
+    tiles_left_ -= ceil_div(rows, tile_rows_);
+  }
+
+  // Late rows see the most keys and go first, and tasks shrink as the work runs out, so that threads end together.
+  void split_rows(const Sequence& sequence, int64_t kv_head) {
+    const int64_t most_tiles = kTaskElements / (tile_rows_ * std::max<int64_t>(args_.head_dim, 64));
+    for (int64_t end = rows_of(sequence); end > 0;) {
+      const int64_t head_tiles = ceil_div(end, tile_rows_), fair_tiles = ceil_div(tiles_left_, 2 * threads - 1);
+      const int64_t tiles = ceil_div(head_tiles, ceil_div(head_tiles, std::min(most_tiles, fair_tiles)));
+      const int64_t first = (head_tiles - tiles) * tile_rows_;
+      tasks.push_back({&sequence, kv_head, first, static_cast<int32_t>(end - first), 0, 1, nullptr});
+      tiles_left_ -= tiles;
+      end = first;
+    }
+  }
+
+  const sofa_attention_args& args_;
+  const int64_t tile_rows_;
+  int64_t tiles_left_ = 0;
+  std::vector<std::unique_ptr<float[]>> partials_;
+};
 
 void attention(const sofa_attention_args& args) {
   check_attention_arguments(args);
@@ -96,8 +115,8 @@ void attention(const sofa_attention_args& args) {
                [&](int64_t b, int) { make_plan(args, b, plans[b]); });
 
   const AttentionKernel& kernel = SOFA_AT_CPU_LEVEL(attention_kernel)();
-  const Schedule schedule = make_schedule(args, plans, kernel.tile_rows);
-  parallel_for(schedule.tasks.size(), schedule.products < kSerialProducts ? 1 : args.threads, [&](int64_t index, int) {
+  const Schedule schedule(args, plans, kernel.tile_rows);
+  parallel_for(schedule.tasks.size(), schedule.threads, [&](int64_t index, int) {
     [[maybe_unused]] const FlushDenormals flush;
     const Task& task = schedule.tasks[index];
     kernel.attend(args, task, thread_scratch(kernel.scratch_bytes(args.head_dim, task.row_count)));

@@ -28,8 +28,8 @@ struct Rescale {
 };
 
 // Folds a block's highest score into the running maximum. The pass's weight moves only the shift, so sigma costs
-// nothing per key.
-SOFA_INLINE Rescale raise_maximum(Floats& maximum, Floats highest, float log2_weight) {
+// nothing per key, and a weight of 0 needs no mask.
+SOFA_INLINE Rescale raise_maximum(Floats& maximum, Floats highest, Floats log2_weight) {
   const Floats previous = maximum;
   maximum = max(highest + log2_weight, previous);
   // The outer max matters for huge scores, where taking the weight off again rounds by more than exp2's range.

@@ -102,7 +102,7 @@ class StreamedAttention {
       score = (key >= seen.begin) & (key < seen.end) ? score : splat(-kInfinity);
       highest = max(highest, score);
     }
-    const Rescale rescale = raise_maximum(row.maximum, splat(reduce_max(highest)), log2_weight);
+    const Rescale rescale = raise_maximum(row.maximum, splat(reduce_max(highest)), splat(log2_weight));
     for (int index = 0; index < count; ++index) sum += row.scores[index] = exp2(row.scores[index] - rescale.shift);
     row.decay = rescale.decay;
     row.sum = fma(row.sum, row.decay, sum);

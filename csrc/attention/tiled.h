@@ -11,7 +11,8 @@ namespace sofa::SOFA_ISA {
 struct Tile {
   Floats maximum[kTileVectors], sum[kTileVectors];
   Ints begin[kTileVectors], end[kTileVectors];  // the keys that each row sees in this pass
-  Range seen_by_any, seen_by_all;
+  Floats log2_weight[kTileVectors];             // -inf for a row that sees none
+  Range seen_by_any, seen_by_all;               // among the rows that see some
   int first_row, row_count, vectors;
   Floats *queries, *weighted;  // [word][vectors] and [d][vectors]
 };
@@ -22,7 +23,7 @@ struct TiledScratch {
       : tile_count((row_count + kTileRows - 1) / kTileRows), tile_vectors(padded_words(dim) * kTileVectors) {
     const auto take = [&](size_t size) { return (bytes += size) - size; };
     const size_t panel_bytes = padded_words(dim) / kPanelWords * kPanelStride * sizeof(float);
-    key_panels = take(panel_bytes);
+    packed_keys = take(panel_bytes);
     value_panels = take(panel_bytes);
     scores = take(kBlockKeys * kTileVectors * sizeof(Floats));
     tile_data = take(tile_count * 2 * tile_vectors * sizeof(Floats));
@@ -30,7 +31,7 @@ struct TiledScratch {
   }
 
   int tile_count, tile_vectors;
-  size_t bytes = 0, key_panels, value_panels, scores, tile_data, tiles;
+  size_t bytes = 0, packed_keys, value_panels, scores, tile_data, tiles;
 };
 
 template <class Format>
@@ -55,13 +56,13 @@ class TiledAttention {
       for (int t = 0; t < tile_count; ++t) load_ranges(tiles[t], pass);
 
       for (int block = round_down(share.begin, kBlockKeys); block < share.end; block += kBlockKeys) {
-        pack_block<Format>(view_, pass, block, in_block(share, block), at<float>(layout_.key_panels),
+        pack_block<Format>(view_, pass, block, in_block(share, block), at<float>(layout_.packed_keys),
                            at<float>(layout_.value_panels));
         for (int t = 0; t < tile_count; ++t) {
           Tile& tile = tiles[t];
-          if (tile.vectors == 1) attend<1>(tile, block, pass.log2_weight);
-          if (tile.vectors == 2) attend<2>(tile, block, pass.log2_weight);
-          if (tile.vectors == 3) attend<3>(tile, block, pass.log2_weight);
+          if (tile.vectors == 1) attend<1>(tile, block);
+          if (tile.vectors == 2) attend<2>(tile, block);
+          if (tile.vectors == 3) attend<3>(tile, block);
         }
       }
     }
@@ -70,7 +71,6 @@ class TiledAttention {
 
  private:
   static constexpr int kPerWord = Format::kPerWord;
-  static constexpr bool kScaleQueries = kPerWord == 1;  // bfloat16 words cannot hold a scaled query exactly
 
   template <class Part>
   Part* at(size_t offset) const {
@@ -109,7 +109,7 @@ class TiledAttention {
       for (int lane = 0; lane < kLanes; ++lane) square[lane] = Format::load_words(rows[lane], word, view_.dim);
       transpose(square);
       for (int i = 0; i < kLanes; ++i) {
-        tile.queries[(word + i) * tile.vectors + v] = kScaleQueries ? square[i] * scaling_.scale : square[i];
+        tile.queries[(word + i) * tile.vectors + v] = Format::kScaledQueries ? square[i] * scaling_.scale : square[i];
       }
     }
   }
@@ -122,6 +122,8 @@ class TiledAttention {
         const Range visible = view_.visible(pass, row_in_lane(tile, v, lane));
         tile.begin[v][lane] = visible.begin;
         tile.end[v][lane] = visible.end;
+        tile.log2_weight[v][lane] = is_empty(visible) ? -kInfinity : pass.log2_weight;
+        if (is_empty(visible)) continue;
         tile.seen_by_any = hull(tile.seen_by_any, visible);
         tile.seen_by_all = overlap(tile.seen_by_all, visible);
       }
@@ -129,14 +131,14 @@ class TiledAttention {
   }
 
   template <int kVectors>
-  void attend(Tile& tile, int block, float log2_weight) const {
+  void attend(Tile& tile, int block) const {
     const Range seen = in_block(tile.seen_by_any, block);
     if (is_empty(seen)) return;
     const Range keys{round_down(seen.begin, kPerWord), round_up(seen.end, kPerWord)};
     Floats* const scores = at<Floats>(layout_.scores);
 
-    multiply_keys<Format, kVectors>(at<float>(layout_.key_panels), keys, tile.queries, words_, scores);
-    scale(scores + keys.begin * kVectors, scores + keys.end * kVectors);
+    multiply_keys<Format, kVectors>(at<float>(layout_.packed_keys), keys, tile.queries, words_, scaling_.scale, scores);
+    if (scaling_.cap) cap(scores + keys.begin * kVectors, scores + keys.end * kVectors);
 
     // Only the keys on either side of those that every row sees need a mask.
     Range unmasked = overlap(in_block(tile.seen_by_all, block), keys);
@@ -145,19 +147,14 @@ class TiledAttention {
     mask<kVectors>(tile, block, {unmasked.end, keys.end}, scores);
 
     Floats decay[kVectors];
-    weigh<kVectors>(tile, keys, log2_weight, scores, decay);
+    weigh<kVectors>(tile, keys, scores, decay);
     multiply_values<Format, kVectors>(at<float>(layout_.value_panels), {keys.begin / kPerWord, keys.end / kPerWord},
                                       scores, decay, view_.dim, tile.weighted);
   }
 
-  void scale(Floats* first, Floats* last) const {
+  void cap(Floats* first, Floats* last) const {
     const ScoreScale scaling = scaling_;
-    if (!kScaleQueries) {
-      for (Floats* score = first; score < last; ++score) *score *= scaling.scale;
-    }
-    if (scaling.cap) {
-      for (Floats* score = first; score < last; ++score) *score = scaling.capped(*score);
-    }
+    for (Floats* score = first; score < last; ++score) *score = scaling.capped(*score);
   }
 
   template <int kVectors>
@@ -174,7 +171,7 @@ class TiledAttention {
 
   // Turns scores into words of weights, in place, and updates the tile's running softmax.
   template <int kVectors>
-  static SOFA_INLINE void weigh(Tile& tile, Range keys, float log2_weight, Floats* scores, Floats* decay) {
+  static SOFA_INLINE void weigh(Tile& tile, Range keys, Floats* scores, Floats* decay) {
     Floats highest[kVectors], shift[kVectors], sum[kVectors] = {};
     for (int v = 0; v < kVectors; ++v) highest[v] = splat(-kInfinity);
     for (int key = keys.begin; key < keys.end; ++key) {
@@ -182,7 +179,7 @@ class TiledAttention {
       for (int v = 0; v < kVectors; ++v) highest[v] = max(highest[v], scores[key * kVectors + v]);
     }
     for (int v = 0; v < kVectors; ++v) {
-      const Rescale rescale = raise_maximum(tile.maximum[v], highest[v], log2_weight);
+      const Rescale rescale = raise_maximum(tile.maximum[v], highest[v], tile.log2_weight[v]);
       decay[v] = rescale.decay;
       shift[v] = rescale.shift;
     }
@@ -202,7 +199,7 @@ class TiledAttention {
 
   void finish(const Tile& tile) const {
     const int stride = padded_words(view_.dim);
-    float* const rows = at<float>(layout_.key_panels);  // free now, and larger than kLanes rows
+    float* const rows = at<float>(layout_.packed_keys);  // free now, and larger than kLanes rows
     for (int v = 0; v < tile.vectors; ++v) {
       for (int d = 0; d < view_.dim; d += kLanes) {
         Floats square[kLanes];

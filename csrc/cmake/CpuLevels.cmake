@@ -7,7 +7,8 @@ set(SOFA_FLAGS_avx512_bf16 ${SOFA_FLAGS_avx512} -mavx512bf16)
 
 option(SOFA_EMULATE_AVX512 "For tests: run the AVX-512 levels on AVX2, through SIMDe" OFF)
 if(SOFA_EMULATE_AVX512)
-  set(SOFA_FLAGS_avx512 ${SOFA_FLAGS_avx2} -Wno-psabi -include ${PROJECT_SOURCE_DIR}/tests/emulated_avx512.h)
+  set(SOFA_FLAGS_avx512 ${SOFA_FLAGS_avx2} -Wno-psabi -Wno-ignored-attributes
+    -include ${PROJECT_SOURCE_DIR}/tests/emulated_avx512.h)
   set(SOFA_FLAGS_avx512_bf16 ${SOFA_FLAGS_avx512} -DSOFA_EMULATE_BF16)
   target_compile_definitions(sofa_baseline PRIVATE SOFA_EMULATE_AVX512)
 endif()

@@ -1,47 +1,43 @@
 """The binding to the C library's CPU attention."""
 
 import ctypes
-from ctypes import c_double, c_float, c_int32, c_int64, c_void_p
+import functools
+import struct
+from ctypes import c_char_p, c_double, c_int32
 
 import torch
 from torch import Tensor
 
 from .. import native
 from .. import plan as planning
+from . import stock
 from .problem import WITHIN, Problem
 
-
-class Arguments(ctypes.Structure):
-    """`sofa_attention_args`, from sofa_kernels/attention.h."""
-
-    _fields_ = (
-        *((name, c_void_p) for name in ("q", "k", "v", "out", "lse")),
-        *((f"{name}_strides", c_int64 * 3) for name in ("q", "k", "v", "out", "lse")),
-        *((name, c_int64) for name in ("batch", "heads", "kv_heads", "query_length", "key_length", "head_dim")),
-        ("query_starts", c_void_p),
-        ("key_starts", c_void_p),
-        ("spans", c_void_p),
-        ("span_count", c_int64),
-        ("spans_stride", c_int64),
-        ("image_ids", c_void_p),
-        ("image_ids_stride", c_int64),
-        ("key_mask", c_void_p),
-        ("key_mask_stride", c_int64),
-        ("sigmas", c_void_p),
-        ("sigmas_stride", c_int64),
-        ("window", c_int64),
-        ("scale", c_double),
-        ("softcap", c_double),
-        ("sigma", c_float),
-        *((name, c_int32) for name in ("within", "unmasked", "dtype", "threads")),
-    )
+# `sofa_attention_args` in sofa_kernels/attention.h. A ctypes.Structure would add 8 microseconds a call.
+_ARGUMENTS = struct.Struct("5P 15q 6q 2P P2q Pq Pq Pq q 2d f 4i 0P")
+_NO_SPANS = (0, 0, 0)
+_AMX_FEATURES = {torch.bfloat16: "amx_bf16", torch.float16: "amx_fp16"}
 
 
 def unavailable(problem: Problem, by_name: bool) -> str | None:
     """Why this back end cannot (or, unless asked for `by_name`, should not) serve the call, or None."""
     if not problem.q.is_cpu:
         return f"it takes CPU tensors, got {problem.q.device}"
-    return problem.beyond_kernels() or native.unavailable_reason()
+    if reason := problem.beyond_kernels() or native.unavailable_reason():
+        return reason
+    if not by_name and _torch_may_be_faster(problem.q.dtype) and not stock.unavailable(problem, by_name):
+        return "plain attention is left to torch, which may use matrix instructions on this CPU"
+    return None
+
+
+def _torch_may_be_faster(dtype: torch.dtype) -> bool:
+    """Torch can reach Intel's AMX and Arm's matrix extensions, which the kernel does not use."""
+    return _has_amx_for(dtype) or native.cpu_level() == "generic"
+
+
+@functools.cache
+def _has_amx_for(dtype: torch.dtype) -> bool:
+    return dtype in _AMX_FEATURES and torch.cpu.get_capabilities().get(_AMX_FEATURES[dtype], False)
 
 
 def attend(problem: Problem) -> tuple[Tensor, Tensor]:
@@ -52,36 +48,28 @@ def attend(problem: Problem) -> tuple[Tensor, Tensor]:
         table if table is None else _with_unit_stride(table)
         for table in (problem.key_mask, problem.plan, problem.cu_seqlens_q, problem.cu_seqlens_k)
     )
-    tensors = (q, k, v, out, lse)
-    arguments = Arguments(
-        *[tensor.data_ptr() for tensor in tensors],
-        *[(_row_stride(tensor), *tensor.stride()[1:3]) for tensor in tensors],
-        batch=problem.rows,
-        heads=q.shape[1],
-        kv_heads=k.shape[1],
-        query_length=q.shape[2],
-        key_length=k.shape[2],
-        head_dim=q.shape[3],
-        sigmas=problem.sigma.data_ptr(),
-        sigmas_stride=_row_stride(problem.sigma),
-        window=min(problem.window or 0, k.shape[2]),
-        scale=problem.softmax_scale,
-        softcap=problem.softcap or 0,
-        within=WITHIN.index(problem.within),
-        unmasked=not problem.causal,
-        dtype=native.DTYPE_CODES[q.dtype],
-        threads=torch.get_num_threads(),
+    _, heads, queries, head_dim = q.shape
+    _, kv_heads, keys, _ = k.shape
+    arguments = _ARGUMENTS.pack(
+        *(q.data_ptr(), k.data_ptr(), v.data_ptr(), out.data_ptr(), lse.data_ptr() if problem.return_lse else 0),
+        *[stride for tensor in (q, k, v, out, lse) for stride in _strides(tensor, problem.packed)],
+        *(problem.rows, heads, kv_heads, queries, keys, head_dim),
+        _table(query_starts)[0],
+        _table(key_starts)[0],
+        *_NO_SPANS,
+        *_table(plan, planning.IMAGE),
+        *_table(key_mask),
+        *_table(problem.sigma),
+        min(problem.window or 0, keys),
+        problem.softmax_scale,
+        problem.softcap or 0,
+        0,  # sigma, which the table above replaces
+        WITHIN.index(problem.within),
+        not problem.causal,
+        native.DTYPE_CODES[q.dtype],
+        torch.get_num_threads(),
     )
-    if not problem.return_lse:
-        arguments.lse = None
-    if plan is not None:
-        arguments.image_ids = plan.data_ptr() + planning.IMAGE * plan.stride(1) * plan.element_size()
-        arguments.image_ids_stride = _row_stride(plan)
-    if key_mask is not None:
-        arguments.key_mask, arguments.key_mask_stride = key_mask.data_ptr(), _row_stride(key_mask)
-    if query_starts is not None and key_starts is not None:
-        arguments.query_starts, arguments.key_starts = query_starts.data_ptr(), key_starts.data_ptr()
-    native.check(native.function("sofa_attention_cpu", ctypes.POINTER(Arguments))(arguments))
+    native.check(native.function("sofa_attention_cpu", c_char_p)(arguments))
     return out, lse
 
 
@@ -97,6 +85,14 @@ def _with_unit_stride(tensor: Tensor) -> Tensor:
     return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
 
 
-def _row_stride(tensor: Tensor) -> int:
-    """A single row serves every sequence, whether by broadcast or because they are packed in it."""
-    return tensor.stride(0) if tensor.shape[0] > 1 else 0
+def _strides(tensor: Tensor, packed: bool) -> tuple[int, ...]:
+    strides = tensor.stride()
+    return (0, strides[1], strides[2]) if packed else strides[:3]
+
+
+def _table(table: Tensor | None, field: int = 0) -> tuple[int, int]:
+    """The address of a per-sequence table, or of one of its fields, and its row stride: 0 if one row serves all."""
+    if table is None:
+        return 0, 0
+    offset = field and field * table.stride(1) * table.element_size()
+    return table.data_ptr() + offset, table.stride(0) if table.shape[0] > 1 else 0

@@ -14,7 +14,7 @@
 
 #define SOFA_ATTENTION_MAX_LENGTH (1 << 30)
 #define SOFA_ATTENTION_MAX_BATCH (1 << 24)
-#define SOFA_ATTENTION_MAX_HEADS (1 << 16)
+#define SOFA_ATTENTION_MAX_HEADS (1 << 24)
 #define SOFA_ATTENTION_MAX_HEAD_DIM 512
 
 typedef int32_t sofa_within;
