@@ -92,7 +92,7 @@ size_t sofa_vdd_logits_workspace(int64_t batch, int64_t vocab, const sofa_vdd_la
 size_t sofa_vdd_sample_workspace(int64_t batch, int64_t vocab, const sofa_vdd_launch* launch) {
   if (!has_work(batch, vocab, launch)) return 0;
   if (launch->device == SOFA_DEVICE_CUDA) return cuda::vdd_sample_workspace(batch, vocab);
-  return generic::vdd_sample_workspace(batch, vocab, launch->threads);  // the same at every level
+  return launch->device == SOFA_DEVICE_CPU ? SOFA_AT_CPU_LEVEL(vdd_sample_workspace)(batch, vocab, launch->threads) : 0;
 }
 
 sofa_status sofa_vdd_logits(const sofa_vdd_contrast* contrast, float* scores, int64_t scores_row_stride,

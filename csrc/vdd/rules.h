@@ -15,7 +15,7 @@
 #ifdef __CUDACC__
 #define SOFA_RULE __host__ __device__ __forceinline__
 #else
-#define SOFA_RULE inline __attribute__((always_inline))
+#define SOFA_RULE inline
 #endif
 
 namespace sofa::vdd {
