@@ -80,12 +80,13 @@ def _attend_lean(
     key, value = key[:, :, : seen.end - seen.start], value[:, :, : seen.end - seen.start]
     spans = seen.blocks
     rule: dict[str, Any] = {"sigma": 0.0, "within": "causal" if spans is None else "full"}
+    if plan is not None and spans is not None and seen.end > query.shape[2]:
+        # After a cached prefix, transformers can place Gemma 3's image blocks as if there were none.
+        spans = seen.images(plan.image_ids)
     if plan is not None and module.layer_idx in plan.settings.layers:
         rule["backend"] = plan.settings.backend
         if plan.active:
-            if "images" not in seen.planned:
-                seen.planned["images"] = seen.spans(plan.image_ids)
-            spans = seen.planned["images"]
+            spans = seen.images(plan.image_ids)
             rule |= plan.settings.rule(seen.batch, device, rule["within"])
     output = sofa_attention(
         query,

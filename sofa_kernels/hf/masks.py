@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -24,7 +24,7 @@ class Visibility:
     window: int | None = None
     blocks: ImageSpans | None = None
     """Stretches that the model itself makes bidirectional, such as Gemma 3's images."""
-    planned: dict[str, ImageSpans] = field(default_factory=dict)
+    _images: ImageSpans | None = None
 
     # transformers looks at these two when a prepared mask is passed in again.
     ndim = 4
@@ -32,6 +32,12 @@ class Visibility:
     @property
     def shape(self) -> tuple[int, ...]:
         return (self.batch, 1, 1, self.end - self.start)
+
+    def images(self, image_ids: Tensor) -> ImageSpans:
+        """The pass's images, planned once for all the layers of this kind."""
+        if self._images is None:
+            self._images = self.spans(image_ids)
+        return self._images
 
     def spans(self, image_ids: Tensor) -> ImageSpans:
         """Spans over this layer's keys, from image numbers by position. Beams repeat a row; later tokens are text."""

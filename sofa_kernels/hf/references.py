@@ -92,7 +92,7 @@ class Reference:
         pad = self.model.generation_config.pad_token_id if padded else None
         rows = []
         for row in map(torch.as_tensor, reference_ids):
-            if row.dim() != 1 or row.is_floating_point():
+            if row.dim() != 1:
                 raise ValueError(f"reference_ids must have one row of token ids for each prompt, got a row {row}")
             tokens = row.tolist()
             for token in tokens:

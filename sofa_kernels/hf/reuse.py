@@ -41,7 +41,7 @@ class ImageCache:
         if "deepstack_features" in parts[0]:
             by_layer = zip(*(part.deepstack_features for part in parts), strict=True)
             joined["deepstack_features"] = [_join(layer) for layer in by_layer]
-        return type(parts[0])(**joined)
+        return _output_like(parts[0], joined)
 
     def _features_of(self, stock: Callable, image: dict[str, Any]) -> Any:
         key = _digest(image)
@@ -51,7 +51,8 @@ class ImageCache:
                 return self._features[key]
             with torch.no_grad():
                 output = stock(**image)
-            kept = type(output)(**{name: output[name] for name in _KEPT if name in output})
+            found = {name: getattr(output, name, None) for name in _KEPT}
+            kept = _output_like(output, {name: value for name, value in found.items() if value is not None})
             self.encoded += 1
             self._features[key] = kept
             self._free_bytes -= _size(kept)
@@ -114,6 +115,14 @@ def _unpadded(pixels: Tensor) -> Tensor:
     for dim in range(1, pixels.dim()) if pixels.any() else ():
         pixels = pixels.narrow(dim, 0, int(pixels.movedim(dim, 0).flatten(1).any(1).nonzero()[-1]) + 1)
     return pixels
+
+
+def _output_like(output: Any, fields: dict[str, Any]) -> Any:
+    """Set one by one: some models hang their features on an output class that has no such field."""
+    made = type(output)()
+    for name, value in fields.items():
+        made[name] = value
+    return made
 
 
 def _join(parts: Any) -> Any:

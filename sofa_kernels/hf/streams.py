@@ -24,6 +24,8 @@ LANE_DECODERS = {
 class Stream:
     """`logits` [batch, vocab] are for the next token. Positions and masks advance as they would in `generate`."""
 
+    logits: Tensor
+
     def __init__(self, generator: Any, state: dict[str, Any], outputs: Any) -> None:
         self._generator, self._state = generator, state
         self.attentions: tuple[Tensor, ...] | None = None

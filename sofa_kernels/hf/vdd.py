@@ -130,7 +130,7 @@ class Contrast:
         """Add the references' rows to a decode step, or step them separately where that cannot be done."""
         if not self._streams:
             return inputs
-        tokens = inputs.get("decoder_input_ids", inputs.get("input_ids"))
+        tokens = inputs["decoder_input_ids" if "decoder_input_ids" in inputs else "input_ids"]
         wants_more = inputs.get("output_attentions") or inputs.get("output_hidden_states")
         self._merged = self._shares_passes and not wants_more and "position_ids" in inputs
         if self._merged:

@@ -16,6 +16,8 @@ VOCAB = 160
 PAD, BOS, EOS, UNK = 0, 1, 2, 3
 IMAGE, VIDEO, OPEN, CLOSE, BREAK, TILE, OVERVIEW, NEWLINE = range(140, 148)
 GEMMA_BLANK_LINE = 108
+# Newer versions of generate encode the images before the first forward pass.
+ENCODES_FIRST = hasattr(tf.GenerationMixin, "_supports_mm_encoder_outputs")
 
 TEXT = {
     "vocab_size": VOCAB,
