@@ -22,6 +22,11 @@ struct ScoreScale {
   const float scale, cap, inverse_cap;
 };
 
+// A select, not a bias: a masked key loses whatever its score.
+SOFA_INLINE Floats masked(Floats score, Ints key, Ints begin, Ints end) {
+  return ((begin <= key) & (key < end)) ? score : splat(-kInfinity);
+}
+
 struct Rescale {
   Floats decay;  // multiplies what the row has summed so far
   Floats shift;  // a key of this block weighs exp2(score - shift)

@@ -99,7 +99,7 @@ class StreamedAttention {
       Floats& score = row.scores[index];
       if (scaling_.cap) score = scaling_.capped(score);
       const Ints key = lane_indices() + (keys.begin + index * kLanes);
-      score = (key >= seen.begin) & (key < seen.end) ? score : splat(-kInfinity);
+      score = masked(score, key, Ints{} + seen.begin, Ints{} + seen.end);
       highest = max(highest, score);
     }
     const Rescale rescale = raise_maximum(row.maximum, splat(reduce_max(highest)), splat(log2_weight));

@@ -164,7 +164,7 @@ class TiledAttention {
       SOFA_UNROLL
       for (int v = 0; v < kVectors; ++v) {
         Floats& score = scores[key * kVectors + v];
-        score = (tile.begin[v] <= index) & (index < tile.end[v]) ? score : splat(-kInfinity);
+        score = masked(score, index, tile.begin[v], tile.end[v]);
       }
     }
   }
