@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..checks import PerRow
+from ..dispatch import needs_dispatcher
 from . import backends, ops
 from .arguments import as_rows, checked_logits, checked_parameter
 
@@ -35,7 +36,7 @@ def vdd_logits(
     """
     logits, references = checked_logits(logits, ref_logits)
     alpha, beta = checked_parameter("alpha", alpha, logits), checked_parameter("beta", beta, logits)
-    if ops.needs_dispatcher(logits, *references, alpha, beta):
+    if needs_dispatcher(logits, *references, alpha, beta):
         return ops.contrast(logits, references, as_rows(alpha, logits), as_rows(beta, logits), backend)
     return backends.module(logits.device, backend).contrast(logits, references, alpha, beta)
 
@@ -76,6 +77,6 @@ def vdd_sample(
         uniform = torch.rand(logits.shape[0], dtype=torch.float32, device=device)
     else:
         uniform = torch.rand(logits.shape[0], dtype=torch.float32, device=device, generator=generator)
-    if ops.needs_dispatcher(logits, *references, *parameters):
+    if needs_dispatcher(logits, *references, *parameters):
         return ops.sample(logits, references, *[as_rows(x, logits) for x in parameters], uniform, backend)
     return backends.module(device, backend).sample(logits, references, *parameters, uniform)

@@ -91,4 +91,4 @@ def _dense_rows(name: str, value: Tensor) -> Tensor:
         if not value.is_floating_point():
             raise TypeError(f"{name} must hold floating-point numbers, got {value.dtype}")
         value = value.float()
-    return value if value.stride(1) == 1 else value.contiguous()
+    return value if value.is_contiguous() or value.stride(1) == 1 else value.contiguous()

@@ -6,7 +6,9 @@ of the time of filling in ctypes structures.
 
 import ctypes
 import functools
+import mmap
 import struct
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,6 +19,7 @@ from .. import native
 from ..checks import PerRow
 
 _CPU, _CUDA = 0, 1
+_OWN_MAPPING_BYTES = 32 << 20  # From here up, glibc maps new memory for every allocation.
 _CONTRAST = struct.Struct("qq" + "Pqi" * 3 + "0P" + "fP" * 2)  # sofa_vdd_contrast
 _SAMPLING = struct.Struct("fP" + "qP" + "fP" + "P")  # sofa_vdd_sampling
 _LAUNCH = struct.Struct("iiPPN")  # sofa_vdd_launch
@@ -40,7 +43,10 @@ def unavailable(device: torch.device, by_name: bool) -> str | None:
 
 def contrast(logits: Tensor, references: Sequence[Tensor], alpha: PerRow, beta: PerRow) -> Tensor:
     out = torch.empty_like(logits, dtype=torch.float32, memory_format=torch.contiguous_format)
-    _call("sofa_vdd_logits", logits, _pack_contrast(logits, references, alpha, beta), out.data_ptr(), out.shape[1])
+    shape, address = logits.shape, out.data_ptr()
+    if out.nbytes >= _OWN_MAPPING_BYTES and out.is_cpu:
+        _ask_for_huge_pages(address, out.nbytes)
+    _call("sofa_vdd_logits", logits, shape, _pack_contrast(logits, shape, references, alpha, beta), address, shape[1])
     return out
 
 
@@ -54,17 +60,16 @@ def sample(
     top_p: PerRow,
     uniform: Tensor,
 ) -> Tensor:
-    tokens = torch.empty_like(uniform, dtype=torch.int64)
+    shape, tokens = logits.shape, torch.empty_like(uniform, dtype=torch.int64)
+    contrast = _pack_contrast(logits, shape, references, alpha, beta)
     sampling = _SAMPLING.pack(*_parameter(temperature), *_parameter(top_k), *_parameter(top_p), uniform.data_ptr())
-    _call("sofa_vdd_sample", logits, _pack_contrast(logits, references, alpha, beta), sampling, tokens.data_ptr())
+    _call("sofa_vdd_sample", logits, shape, contrast, sampling, tokens.data_ptr())
     return tokens
 
 
-def _pack_contrast(logits: Tensor, references: Sequence[Tensor], alpha: PerRow, beta: PerRow) -> bytes:
-    second = _matrix(references[1]) if len(references) > 1 else (0, 0, 0)
-    return _CONTRAST.pack(
-        *logits.shape, *_matrix(logits), *_matrix(references[0]), *second, *_parameter(alpha), *_parameter(beta)
-    )
+def _pack_contrast(logits: Tensor, shape: torch.Size, references: Sequence[Tensor], alpha: PerRow, beta: PerRow) -> bytes:
+    matrices = _matrix(logits) + _matrix(references[0]) + (_matrix(references[1]) if len(references) > 1 else (0, 0, 0))
+    return _CONTRAST.pack(shape[0], shape[1], *matrices, *_parameter(alpha), *_parameter(beta))
 
 
 def _matrix(value: Tensor) -> tuple[int, int, int]:
@@ -72,22 +77,30 @@ def _matrix(value: Tensor) -> tuple[int, int, int]:
 
 
 def _parameter(value: Any) -> tuple[float, int]:
-    return (value, 0) if isinstance(value, (float, int)) else (0, value.data_ptr())
+    return (value, 0) if type(value) in (float, int) else (0, value.data_ptr())
 
 
-def _call(name: str, logits: Tensor, *arguments: bytes | int) -> None:
+def _ask_for_huge_pages(address: int, size: int) -> None:
+    """Fresh 4 KiB pages take several times longer to fault in than to fill. It is a hint, so a refusal is ignored."""
+    if sys.platform == "linux":
+        skipped = -address % mmap.PAGESIZE
+        ctypes.CDLL(None).madvise(_POINTER(address + skipped), ctypes.c_size_t(size - skipped), mmap.MADV_HUGEPAGE)
+
+
+def _call(name: str, logits: Tensor, shape: torch.Size, *arguments: bytes | int) -> None:
     if logits.is_cpu:
         device, threads, stream = _CPU, torch.get_num_threads(), 0
     elif (index := logits.get_device()) == torch.cuda.current_device():
         device, threads, stream = _CUDA, 0, torch._C._cuda_getCurrentRawStream(index)
     else:
         with torch.cuda.device(index):
-            return _call(name, logits, *arguments)
-    function, size = _plan(name, device, threads, logits.shape)
+            return _call(name, logits, shape, *arguments)
+    function, size = _plan(name, device, threads, shape)
     # torch's allocator keeps a freed block for this stream, so the workspace may die before the kernel has run.
     workspace = logits.new_empty(size, dtype=torch.uint8) if size else None
     launch = _LAUNCH.pack(device, threads, stream, 0 if workspace is None else workspace.data_ptr(), size)
-    native.check(function(*arguments, launch))
+    if status := function(*arguments, launch):
+        native.check(status)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..checks import PerRow, check_device
+from ..checks import check_device
 from . import backends
 from .arguments import UPPER_BOUNDS, checked_logits, checked_parameter, mean_reference
 
@@ -17,17 +17,6 @@ _library.define(f'vdd_logits({_CONTRAST}, str backend="auto") -> Tensor', tags=t
 _library.define(f'vdd_sample({_CONTRAST}, {_SAMPLING}, str backend="auto") -> Tensor', tags=torch.Tag.pt2_compliant_tag)
 contrast = torch.ops.sofa_kernels.vdd_logits.default
 sample = torch.ops.sofa_kernels.vdd_sample.default
-
-
-def needs_dispatcher(*arguments: PerRow) -> bool:
-    """Whether a tracer, a transform or autograd must see the call. If not, the op would only add its overhead."""
-    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():
-        return True
-    for value in arguments:
-        kind = type(value)
-        if kind is not float and kind is not int and (kind is not Tensor or value.requires_grad):  # type: ignore[union-attr]
-            return True
-    return torch._C._are_functorch_transforms_active()
 
 
 def _checked(logits: Tensor, ref_logits: list[Tensor], *parameters: Tensor) -> tuple[Any, ...]:

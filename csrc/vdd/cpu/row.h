@@ -2,6 +2,8 @@
 // references are read only for the rest.
 #pragma once
 
+#include <algorithm>
+
 #include "simd/simd.h"
 #include "vdd/rules.h"
 
@@ -62,40 +64,54 @@ struct Chunk {
   }
 };
 
-// One row of a matrix. A partial last chunk is served from a padded copy, so no loop needs a tail.
+// One row of a matrix, whose first chunk starts `lead` places before token 0. Places outside the row read as -inf.
 class Source {
  public:
-  Source(const sofa_vdd_matrix& matrix, int64_t row, int64_t vocab)
-      : data_(vdd::row_of(matrix, row)), dtype_(matrix.dtype), whole_tokens_(vocab / kChunkTokens * kChunkTokens) {
-    if (!data_ || whole_tokens_ == vocab) return;
-    const int bytes = vdd::element_bytes(dtype_);
-    float raw[kChunkTokens] = {};
-    memcpy(raw, data_ + whole_tokens_ * bytes, (vocab - whole_tokens_) * bytes);
-    Chunk::at(raw, dtype_, 0).store_to(tail_);
-    for (int64_t token = vocab - whole_tokens_; token < kChunkTokens; ++token) tail_[token] = -kInfinity;
-  }
+  Source(const sofa_vdd_matrix& matrix, int64_t row, int64_t vocab, int lead)
+      : data_(vdd::row_of(matrix, row)), dtype_(matrix.dtype), vocab_(vocab), lead_(lead) {}
 
   explicit operator bool() const { return data_; }
 
   SOFA_INLINE Chunk operator[](int64_t chunk) const {
-    const int64_t first = chunk * kChunkTokens;
-    return first < whole_tokens_ ? Chunk::at(data_, dtype_, first) : Chunk::at<float>(tail_, 0);
+    const int64_t first = chunk * kChunkTokens - lead_;
+    if (__builtin_expect(first >= 0 && first + kChunkTokens <= vocab_, true)) return Chunk::at(data_, dtype_, first);
+    float padded[kChunkTokens];
+    pad(*this, first, padded);
+    return Chunk::at<float>(padded, 0);
+  }
+
+  // A prefetch past the row is harmless, so the address is worked out as an integer.
+  SOFA_INLINE void prefetch(int64_t chunk) const {
+    const int bytes = vdd::element_bytes(dtype_);
+    const uintptr_t address = reinterpret_cast<uintptr_t>(data_) + (chunk * kChunkTokens - lead_) * bytes;
+    __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+    __builtin_prefetch(reinterpret_cast<const void*>(address + 64), 0, 2);
   }
 
  private:
+  __attribute__((noinline)) static void pad(Source source, int64_t first, float* padded) {
+    const auto [data, dtype, vocab, lead] = source;
+    const int64_t begin = std::max<int64_t>(first, 0), end = std::min(first + kChunkTokens, vocab);
+    const int bytes = vdd::element_bytes(dtype);
+    alignas(float) char raw[kChunkTokens * sizeof(float)] = {};
+    memcpy(raw + (begin - first) * bytes, data + begin * bytes, (end - begin) * bytes);
+    Chunk::at(raw, dtype, 0).store_to(padded);
+    std::fill(padded, padded + (begin - first), -kInfinity);
+    std::fill(padded + (end - first), padded + kChunkTokens, -kInfinity);
+  }
+
   const char* data_;
   sofa_dtype dtype_;
-  int64_t whole_tokens_;
-  float tail_[kChunkTokens];
+  int64_t vocab_, lead_;
 };
 
 class Row {
  public:
-  Row(const vdd::Problem& problem, int64_t row)
+  Row(const vdd::Problem& problem, int64_t row, int lead = 0)
       : contrast_(problem, row),
-        logits_(problem.logits, row, problem.vocab),
-        first_(problem.references[0], row, problem.vocab),
-        second_(problem.references[1], row, problem.vocab) {}
+        logits_(problem.logits, row, problem.vocab, lead),
+        first_(problem.references[0], row, problem.vocab, lead),
+        second_(problem.references[1], row, problem.vocab, lead) {}
 
   float cutoff(float peak) const { return contrast_.cutoff(peak); }
 
@@ -103,9 +119,11 @@ class Row {
   // chunk out, and live(chunk, its peak) elsewhere.
   template <class Dead, class Live>
   SOFA_INLINE float scan(int64_t begin, int64_t end, Dead dead, Live live) const {
+    const Source source = logits_;  // a copy, which the compiler can keep in registers across the stores
     float peak = -kInfinity, cutoff_so_far = cutoff(peak);
     for (int64_t chunk = begin; chunk < end; ++chunk) {
-      const Chunk logits = logits_[chunk];
+      const Chunk logits = source[chunk];
+      source.prefetch(chunk + 24);
       if (logits.all_below(cutoff_so_far)) {
         dead(chunk);
         continue;
@@ -120,6 +138,8 @@ class Row {
     }
     return peak;
   }
+
+  SOFA_INLINE bool keeps_any(int64_t chunk, float cutoff) const { return !logits_[chunk].all_below(cutoff); }
 
   SOFA_INLINE Chunk scores(int64_t chunk, float cutoff) const {
     Chunk result = first_[chunk];
