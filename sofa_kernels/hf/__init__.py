@@ -1,5 +1,10 @@
 """SoFA, VDD and calibration for transformers models. Needs the `hf` extra."""
 
+try:
+    import transformers  # noqa: F401
+except ModuleNotFoundError as error:
+    raise ImportError(f"running a model needs the hf extra: pip install 'sofa_kernels[hf]' ({error})") from error
+
 from .attachment import is_enabled
 from .calibration import LabelProbs, calibrate_labels, label_log_probs, weigh_labels
 from .families import FAMILIES, Family, find_spans

@@ -143,6 +143,7 @@ _PREFILL_ONLY = {
     "max_length": None,
     "min_new_tokens": None,
     "min_length": 0,
+    "stop_strings": None,
     "num_return_sequences": 1,
     "use_cache": True,
     "cache_implementation": None,

@@ -27,6 +27,7 @@ _OTHER_LOOPS = (
 _LOOP_ARGUMENTS = {
     *("generation_config", "logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn", "synced_gpus"),
     *("streamer", "negative_prompt_ids", "negative_prompt_attention_mask", "tokenizer", "trust_remote_code"),
+    *_OTHER_LOOPS,
 }
 
 

@@ -13,7 +13,7 @@ LAYOUTS = [(family, False) for family in SOFA_FAMILIES] + [(family, True) for fa
 
 
 def example_of(family, video=False):
-    return tiny_example(family, (1, 1) if family in VDD_ONLY else (2, 1, 3), video)
+    return tiny_example(family, (1, 1) if family in VDD_ONLY else (2, 0, 1, 3), video)
 
 
 @pytest.mark.parametrize(("family", "video"), LAYOUTS)

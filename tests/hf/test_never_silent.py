@@ -41,8 +41,6 @@ def cache_of(model, inputs):
 def test_cached_text_prefix_is_exact(family):
     model, example = tiny_model(family), tiny_example(family, (3,))
     cache = cache_of(model, {"input_ids": example.inputs["input_ids"][:, :3]})
-    if family == "qwen3_5" and not ENCODES_FIRST:
-        pytest.skip("stock generate gives images after a cached prefix the positions of text")
     with enable_sofa(model):
         tokens, logits = generate(model, example.inputs | cache)
     assert_close(logits, step_logits(family, example.inputs, tokens, example.image_ids, 0.5))

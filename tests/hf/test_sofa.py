@@ -165,7 +165,7 @@ def test_no_square_mask_in_a_padded_batch(family, cache):
 def test_compiled_forward(family, use_cache):
     torch.compiler.reset()
     model, example = tiny_model(family), tiny_example(family, (3,))
-    compiled = torch.compile(model, backend="eager")
+    compiled = torch.compile(model, backend="aot_eager")
     inputs = {name: value for name, value in example.inputs.items() if name != "attention_mask"}
     with enable_sofa(compiled) as handle:
         for handle.sigma in (0.5, 1.0):

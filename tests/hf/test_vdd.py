@@ -157,6 +157,16 @@ def test_one_pass_a_step_and_short_references(attention, cache):
     assert all(length < used <= length + 4 for length, used in zip(lengths, slots, strict=True))
 
 
+@pytest.mark.parametrize("family", ["llava_next", "gemma3", "paligemma"])
+def test_our_kernels_stand_in_for_flash_or_flex_attention(family):
+    model, example = tiny_model(family), tiny_example(family, (1, 1))
+    model.config.text_config._attn_implementation = "flex_attention"
+    with enable_vdd(model):
+        tokens, logits = generate(model, example.inputs)
+    assert_close(logits, expected_logits(family, example, tokens))
+    assert model.config.text_config._attn_implementation == "flex_attention"
+
+
 def test_only_generate_changes():
     model, inputs = tiny_model("llava"), tiny_example("llava").inputs
     stock = model(**inputs).logits
