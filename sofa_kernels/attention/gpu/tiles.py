@@ -19,7 +19,7 @@ class Tiles(NamedTuple):
 HEAD_DIMS = (64, 128, 256)
 SHARED_MEMORY_KIB = {"sm_80": 163, "sm_86": 99, "sm_89": 99, "sm_90": 227, "sm_100": 227, "sm_120": 99, "gfx942": 64}
 
-_SMALL_MEMORY = (Tiles(128, 64, 8, 3), Tiles(128, 32, 8, 3), Tiles(64, 32, 8, 2))
+_SMALL_MEMORY = (Tiles(128, 64, 8, 3), Tiles(128, 32, 8, 3), Tiles(32, 32, 4, 2))
 
 # One entry for each of HEAD_DIMS.
 _16_BIT = {
