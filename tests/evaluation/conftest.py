@@ -11,7 +11,9 @@ from ..hf.tiny import tiny_smolvlm
 @pytest.fixture(scope="session")
 def smolvlm():
     model, processor = tiny_smolvlm()
-    model.model.connector.modality_projection.proj.weight.data *= 100  # So that the images, and sigma, change replies.
+    processor.image_processor.do_image_splitting = False
+    for layer in model.model.text_model.layers:
+        layer.self_attn.o_proj.weight.data *= 10  # So that sigma changes the replies.
     return model, processor
 
 

@@ -78,11 +78,10 @@ def test_a_sweep_prefills_once_an_example(runner, pictures, calls):
 
 
 def test_each_image_is_encoded_once(runner, pictures):
-    tiles = runner.inputs(pictures[:3], "Is it?")["pixel_values"].shape[1]
     examples = [Example(tuple(pictures[:3]), "Is it?", "yes")]
     tune(runner, examples)
     robustness(runner, examples, orders=3)
-    assert runner.images.encoded == tiles
+    assert runner.images.encoded == 3
 
 
 def test_pqa_equals_whole_prompts_and_the_dense_attention_matrix(smolvlm, runner, pictures):
@@ -110,8 +109,7 @@ def test_pope_equals_calibrate_labels_and_encodes_each_noisy_image_once(runner, 
     examples = [Example((pictures[0],), f"Is there a {name}?", "yes") for name in ("cat", "dog")]
     report = pope(runner, examples, contrast=Contrast("both"), prior_questions=1)
     inputs = runner.inputs(pictures[:1], runner.prompt(examples[0]))
-    tiles = inputs["pixel_values"].shape[1]
-    assert runner.images.encoded == 3 * tiles + 2  # The photo, VCD's version and noise; a tile each of zeros and ones.
+    assert runner.images.encoded == 5  # The photo, VCD's version of it, noise, zeros and ones.
     plain, vdd = (
         hf.calibrate_labels(runner.model, inputs, ["yes", "no"], "both", runner.processor, vdd) for vdd in (False, True)
     )
@@ -120,7 +118,7 @@ def test_pope_equals_calibrate_labels_and_encodes_each_noisy_image_once(runner, 
         [probs[0, 0].item() for probs in (plain.raw, plain.calibrated, vdd.raw, vdd.calibrated)], abs=1e-5
     )
 
-    bare = hf.chat_inputs(runner.model, runner.processor, runner.prompt(examples[0]), [])
+    [bare] = hf.reference_inputs(runner.model, inputs, "none", runner.processor)
     best, token = runner.model(**bare).logits[0, -1].softmax(0).topk(100)
     words = [runner.processor.decode([index]).strip().casefold() for index in token]
     expected = best[[word == words[0] for word in words]].sum().item()
@@ -165,12 +163,12 @@ def test_the_store_never_answers_for_another_model_or_image(smolvlm, pictures, t
         return bool(calls)
 
     assert computes() and not computes()
-    trained, untiled = copy.deepcopy(model), copy.copy(processor)
+    trained, tiled = copy.deepcopy(model), copy.copy(processor)
     assert not computes(trained)
     trained.lm_head.weight.data[123, 4] += 1e-3
-    untiled.image_processor = copy.deepcopy(processor.image_processor)
-    untiled.image_processor.do_image_splitting = False
-    assert computes(trained) and computes(processor=untiled) and computes(max_new_tokens=2)
+    tiled.image_processor = copy.deepcopy(processor.image_processor)
+    tiled.image_processor.do_image_splitting = True
+    assert computes(trained) and computes(processor=tiled) and computes(max_new_tokens=2)
     shutil.copy(pictures[1], image)
     assert computes()
 
