@@ -67,7 +67,8 @@ def sanitized():
 
 @functools.cache
 def arm():
-    """For 64-bit Arm, run under qemu."""
+    """For 64-bit Arm and without OpenMP, as on a Mac, run under qemu."""
     require("cmake", ARM_COMPILER, "qemu-aarch64")
-    folder = _build(ARM_COMPILER, "-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_SYSTEM_PROCESSOR=aarch64", "-DSOFA_WERROR=ON")
+    target = ("-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_SYSTEM_PROCESSOR=aarch64")
+    folder = _build(ARM_COMPILER, *target, "-DSOFA_OPENMP=OFF", "-DSOFA_WERROR=ON")
     return Build(folder, (ARM_COMPILER,), ("qemu-aarch64", "-L", "/usr/aarch64-linux-gnu"))

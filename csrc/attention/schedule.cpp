@@ -1,6 +1,7 @@
 // The C entry points: check, plan, cut the work into tasks, and run them on the thread pool.
 #include <algorithm>
 #include <chrono>
+#include <cmath>
 #include <memory>
 #include <vector>
 
@@ -10,14 +11,13 @@
 
 #include "attention/arguments.h"
 #include "attention/kernel.h"
-#include "common/parallel.h"
+#include "attention/threads.h"
 #include "common/status.h"
 
 namespace sofa {
 namespace {
 
 constexpr int64_t kTaskElements = 64 * 1024;  // rows x head_dim: enough rows to make packing K and V negligible
-constexpr double kSerialProducts = 1e5;       // fewer multiply-adds than this take less time than waking the pool
 constexpr int64_t kRowsWorthOfLoads = 4;      // reading a key costs about as much as using it for this many rows
 constexpr int64_t kSerialPlanKeys = 1 << 16;
 
@@ -58,7 +58,7 @@ class Schedule {
       tiles_left_ += args.kv_heads * ceil_div(rows, tile_rows);
       products += 2.0 * args.kv_heads * std::max(rows, kRowsWorthOfLoads) * plan.keys.size() * args.head_dim;
     }
-    threads = products < kSerialProducts ? 1 : worker_count(INT32_MAX, args.threads);
+    threads = threads_for(products, args.threads);
 
     for (const Plan& plan : plans) {
       const int64_t rows = rows_of(plan.sequence), keys = plan.keys.size();
@@ -116,7 +116,7 @@ void attention(const sofa_attention_args& args) {
 
   const AttentionKernel& kernel = SOFA_AT_CPU_LEVEL(attention_kernel)();
   const Schedule schedule(args, plans, kernel.tile_rows);
-  parallel_for(schedule.tasks.size(), schedule.threads, [&](int64_t index, int) {
+  run_tasks(schedule.tasks.size(), schedule.threads, [&](int64_t index) {
     [[maybe_unused]] const FlushDenormals flush;
     const Task& task = schedule.tasks[index];
     kernel.attend(args, task, thread_scratch(kernel.scratch_bytes(args.head_dim, task.row_count)));
@@ -128,13 +128,14 @@ void attention(const sofa_attention_args& args) {
 double measure_limit(sofa_dtype dtype, int threads) {
   constexpr int kRounds = 50, kSteps = 1 << 20;
   const AttentionKernel& kernel = SOFA_AT_CPU_LEVEL(attention_kernel)();
-  std::vector<double> operations(worker_count(INT32_MAX, threads));
+  threads = threads_for(INFINITY, threads);
+  std::vector<double> operations(threads);
   double best = 0;
   for (int round = 0; round < kRounds; ++round) {
     const auto start = std::chrono::steady_clock::now();
-    parallel_for(operations.size(), threads, [&](int64_t task, int) { operations[task] = kernel.burn(dtype, kSteps); });
+    run_tasks(threads, threads, [&](int64_t task) { operations[task] = kernel.burn(dtype, kSteps); });
     const std::chrono::duration<double, std::nano> elapsed = std::chrono::steady_clock::now() - start;
-    best = std::max(best, operations[0] * operations.size() / elapsed.count());
+    best = std::max(best, operations[0] * threads / elapsed.count());
   }
   return best;
 }

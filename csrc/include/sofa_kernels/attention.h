@@ -65,7 +65,7 @@ typedef struct {
   sofa_within within;
   int32_t unmasked; /* not 0: every query sees every key but padding. Goes with no images and no window. */
   sofa_dtype dtype; /* of q, k, v and out */
-  int32_t threads;  /* 0 for OpenMP's default. The result's bits do not depend on it. */
+  int32_t threads;  /* 0 for OpenMP's default, or every core. The result's bits do not depend on it. */
 } sofa_attention_args;
 
 /* Checks every argument and table before it writes anything. */
