@@ -13,6 +13,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import eager_mask, sdpa_mask
 
 from ..attention import sofa_attention
+from .inputs import refuse_packing
 from .masks import Visibility, lean_mask
 from .plans import Plan
 
@@ -75,6 +76,8 @@ def _attend_lean(
     for name in ("dropout", "output_attentions", "s_aux", "position_bias", "cu_seq_lens_q"):
         if isinstance(options.get(name), Tensor) or options.get(name):
             raise ValueError(f"the fused attention does not support {_UNSUPPORTED[name]}")
+    if plan is None and seen.key_mask is None and module.layer_idx == 0:
+        refuse_packing(options.get("position_ids"))
     device = query.device
     # A static cache hands over its empty slots too.
     key, value = key[:, :, : seen.end - seen.start], value[:, :, : seen.end - seen.start]

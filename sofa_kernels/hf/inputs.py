@@ -58,6 +58,15 @@ def may_hold_images(inputs: Mapping[str, Any]) -> bool:
     return has_pixels(inputs) or any(re.search("pixel|image|video|vision|patch|embeds", name) for name in names)
 
 
+def refuse_packing(positions: Tensor | None) -> None:
+    """Flash attention reads positions that restart as several sequences in one row."""
+    if positions is not None and positions.dim() == 3:
+        # Qwen stacks the text positions on three image axes, which do step back.
+        positions = positions[0] if len(positions) == 4 else None
+    if positions is not None and (positions.diff() < 0).any():
+        raise ValueError("position_ids restart, but packed sequences are not supported here; pad the batch instead")
+
+
 def setting(model: Any, call: Mapping[str, Any], name: str) -> Any:
     """A `generate` option as it will apply: from the call, else its generation_config, else the model's."""
     if name in call:

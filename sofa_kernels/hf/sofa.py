@@ -22,6 +22,7 @@ from .inputs import (
     cached_length,
     given_image_ids,
     has_pixels,
+    refuse_packing,
     sequence_in,
     setting,
     unseen_length,
@@ -125,12 +126,8 @@ class SofaHandle(Handle):
 
     @torch.compiler.disable
     def _plan_forward(self, call: Mapping[str, Any]) -> Plan:
-        positions = call.get("position_ids")
-        if positions is not None and call.get("attention_mask") is None:
-            # Qwen stacks the text positions on three image axes, which do step back.
-            in_text = positions[0] if positions.dim() == 3 and len(positions) == 4 else positions
-            if in_text.dim() == 2 and (in_text.diff() < 0).any():
-                raise ValueError("position_ids restart, but SoFA takes no packed sequences; pad the batch instead")
+        if call.get("attention_mask") is None:
+            refuse_packing(call.get("position_ids"))
         return self._plan(call, cached_length(call))
 
     def _plan(self, call: Mapping[str, Any], unseen: int) -> Plan:
