@@ -7,16 +7,9 @@
 #include <cstring>
 
 #include "attention_case.h"
+#include "expect.h"
 
 namespace {
-
-unsigned seed;
-
-void expect(bool holds, const char* what) {
-  if (holds) return;
-  std::printf("seed %u, level %s: %s (last error: %s)\n", seed, sofa_cpu_level(), what, sofa_last_error());
-  std::exit(1);
-}
 
 double mask_weight(const Case& c, int b, int i, int j) {
   const sofa_attention_args& args = c.args;
