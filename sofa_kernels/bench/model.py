@@ -36,7 +36,7 @@ METHODS = {
 def cases(settings: Settings) -> Iterator[Case]:
     builders: dict[str, Callable[[Settings], tuple[Any, Any]]] = {"tiny LLaVA, 4 images": _tiny_llava}
     if not settings.quick:
-        builders = {"SmolVLM-256M, 8 images": _smolvlm}
+        builders = {f"SmolVLM-256M, {count} images": functools.partial(_smolvlm, images=count) for count in (8, 20)}
         if settings.device.type != "cpu":
             builders["LLaVA-Interleave-7B shape, 8 images"] = _llava_7b
     steps = 8 if settings.device.type == "cpu" else 32
@@ -188,11 +188,11 @@ class Subject:
         return time.perf_counter()
 
 
-def _smolvlm(settings: Settings) -> tuple[Any, Any]:
+def _smolvlm(settings: Settings, images: int) -> tuple[Any, Any]:
     from .. import hf
 
     model, processor = hf.load_model(device=settings.device, dtype=settings.dtype)
-    photos = [hf.open_image(hf.sample_photo(name)) for name in ("chelsea", "coffee")] * 4
+    photos = [hf.open_image(hf.sample_photo(name)) for name in ("chelsea", "coffee")] * (images // 2)
     return model, hf.chat_inputs(model, processor, "Describe each photo.", photos, do_image_splitting=False)
 
 

@@ -50,6 +50,7 @@ class Handle:
             if self.method in attachment.handles:
                 raise ValueError(f"enable_{self.method} is already on for this model; remove() its handle first")
             attachment.handles[self.method] = self
+            self._attachment = attachment
             self._undo.callback(attachment.release, self.method)
             if needs_attention:
                 self._switch_attention(on=True)
@@ -98,6 +99,11 @@ class Attachment:
             for name, step in _VDD_STEPS.items():
                 patch(self._undo, generator, name, functools.partial(self._vdd_step, step))
 
+    @property
+    def current(self) -> tuple[Any, Any]:
+        """The SoFA plan and the VDD contrast of this thread's `generate` call, or None for each."""
+        return getattr(self._current, "call", (None, None))
+
     def release(self, method: str) -> None:
         del self.handles[method]
         if not self.handles:
@@ -112,7 +118,7 @@ class Attachment:
         contrast = vdd and vdd.begin(call)
         plan = sofa and sofa.plan_generation(call)
         call.pop("image_spans", None)
-        outer = getattr(self._current, "call", (None, None))
+        outer = self.current
         self._current.call = plan, contrast
         try:
             return stock(**call)
@@ -121,13 +127,13 @@ class Attachment:
 
     def _prepare(self, stock: Callable, /, *args: Any, **kwargs: Any) -> dict[str, Any]:
         inputs = stock(*args, **kwargs)
-        plan, contrast = getattr(self._current, "call", (None, None))
+        plan, contrast = self.current
         if plan is not None and sequence_in(inputs).shape[1] > 1:
             inputs["sofa_plan"] = plan
         return inputs if contrast is None else contrast.before_step(inputs)
 
     def _vdd_step(self, step: str, stock: Callable | None, /, *args: Any, **kwargs: Any) -> Any:
-        _, contrast = getattr(self._current, "call", (None, None))
+        _, contrast = self.current
         stock = stock or _reorder_cache
         return stock(*args, **kwargs) if contrast is None else getattr(contrast, step)(stock, *args, **kwargs)
 

@@ -40,13 +40,14 @@ def register(decoder: Any, stock: str, sofa: bool) -> str:
     # Compiled graphs are guarded on this name, and transformers acts on words such as "flash" in it.
     name = f"{PREFIX}{'sofa' if sofa else 'lean' if lean else 'vdd'}_{'eager' if eager else 'sdpa'}"
     mask = eager_mask if eager else sdpa_mask
-    AttentionInterface.register(name, _OVER_EAGER if eager else _OVER_SDPA)
+    AttentionInterface.register(name, _OVER_EAGER if eager else _OVER_FASTEST if lean else _OVER_SDPA)
     AttentionMaskInterface.register(name, functools.partial(lean_mask, mask) if lean else mask)
     return name
 
 
 def _attend(
     stock: Callable[..., Output],
+    in_lanes: Callable[..., Output],
     module: Any,
     query: Tensor,
     key: Tensor,
@@ -57,7 +58,7 @@ def _attend(
     **options: Any,
 ) -> Output:
     if lanes is not None:
-        return _attend_by_lane(stock, module, query, key, value, lanes, options), None
+        return _attend_by_lane(in_lanes, module, query, key, value, lanes, options), None
     if sofa_plan is not None:
         sofa_plan.delivered = True
     if isinstance(attention_mask, Visibility):
@@ -128,8 +129,17 @@ def _eager(module: Any, *args: Any, **options: Any) -> Output:
     return sys.modules[type(module).__module__].eager_attention_forward(module, *args, **options)
 
 
-_OVER_SDPA = functools.partial(_attend, sdpa_attention_forward)
-_OVER_EAGER = functools.partial(_attend, _eager)
+def _fastest(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **options: Any) -> Output:
+    """SDPA, but for unmasked 16-bit decode steps on a CPU, where our kernel is the quicker."""
+    plain = mask is None and query.shape[2] == 1 and not options.get("dropout") and not torch.compiler.is_compiling()
+    if plain and query.is_cpu and query.element_size() == 2:
+        return sofa_attention(query, key, value, None, scale=options.get("scaling")).transpose(1, 2).contiguous(), None
+    return sdpa_attention_forward(module, query, key, value, mask, **options)
+
+
+_OVER_EAGER = functools.partial(_attend, _eager, _eager)
+_OVER_SDPA = functools.partial(_attend, sdpa_attention_forward, _fastest)
+_OVER_FASTEST = functools.partial(_attend, _fastest, _fastest)
 _UNSUPPORTED = {
     "dropout": "attention dropout; call model.eval()",
     "output_attentions": "output_attentions=True over a prompt, because it never forms the weights",

@@ -72,7 +72,8 @@ def reuse_images(model: Any, cache: ImageCache | None = None) -> Iterator[ImageC
         raise ValueError("cache holds another model's features; make an ImageCache for each model")
     cache._model = model
     with ExitStack() as undo:
-        patch(undo, owner, "get_image_features", cache._encode)
+        if getattr(owner.get_image_features, "func", None) != cache._encode:  # Else an outer block is serving it.
+            patch(undo, owner, "get_image_features", cache._encode)
         yield cache
 
 

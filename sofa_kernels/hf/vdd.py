@@ -14,6 +14,7 @@ from .attention import PREFIX
 from .families import family_of
 from .finders import Prompt
 from .inputs import cache_in, cached_length, sequence_in, setting, unseen_length
+from .linear import share_weight_reads
 from .parts import decoder_of, generator_of, unwrap
 from .references import TEXT_REFERENCES, Reference
 from .streams import Stream, merge_steps, open_stream, prefill, takes_lanes
@@ -63,6 +64,8 @@ class VddHandle(Handle):
         plain = model.config.get_text_config() is model.config
         self._shares_passes = takes_lanes(decoder_of(model).config) and (plain or family_of(model.config) is not None)
         super().__init__(model, needs_attention=self._shares_passes)
+        if self._shares_passes:
+            share_weight_reads(self._undo, generator_of(model), self._in_shared_step)
 
     def begin(self, call: dict[str, Any]) -> "Contrast | None":
         """Check a `generate` call and build its references. The call loses the arguments that are ours."""
@@ -86,6 +89,10 @@ class VddHandle(Handle):
         if setting(self.model, call, "use_cache") is False:
             call["use_cache"] = True  # The result is the same, and the references need their caches.
         return Contrast(self.model, references, self.alpha, self.beta, self._shares_passes)
+
+    def _in_shared_step(self) -> bool:
+        _, contrast = self._attachment.current
+        return contrast is not None and contrast.merged
 
     def _check_cached_prompt(self, inputs: dict[str, Any]) -> None:
         if unseen_length(inputs):
@@ -116,7 +123,7 @@ class Contrast:
         self._decoder = decoder_of(model)
         self._shares_passes = shares_passes and self._decoder.config._attn_implementation.startswith(PREFIX)
         self._streams: list[Stream] = []
-        self._merged = False
+        self.merged = False
         self._room = 0
         self._fallback = Fallback()
 
@@ -133,8 +140,8 @@ class Contrast:
             return inputs
         tokens = inputs["decoder_input_ids" if "decoder_input_ids" in inputs else "input_ids"]
         wants_more = inputs.get("output_attentions") or inputs.get("output_hidden_states")
-        self._merged = self._shares_passes and not wants_more and "position_ids" in inputs
-        if self._merged:
+        self.merged = self._shares_passes and not wants_more and "position_ids" in inputs
+        if self.merged:
             return merge_steps(self._decoder, [inputs, *(stream.start_step(tokens) for stream in self._streams)])
         for stream in self._streams:
             stream.step(tokens)
@@ -145,7 +152,7 @@ class Contrast:
         logits = outputs.logits[:, -1]
         if not self._streams:
             self._start(len(logits), cache_in(state), logits.device)
-        elif self._merged:
+        elif self.merged:
             logits, *shares = logits.chunk(1 + len(self._streams))
             for stream, share in zip(self._streams, shares, strict=True):
                 stream.finish_step(outputs, share)

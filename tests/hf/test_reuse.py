@@ -15,7 +15,7 @@ def test_reused_images_give_the_same_logits(family):
     with hf.reuse_images(model) as cache:
         assert_close(generate(model, inputs, 2)[1], expected)
     encoded = cache.encoded
-    with hf.reuse_images(model, cache):
+    with hf.reuse_images(model, cache), hf.reuse_images(model, cache):
         assert_close(generate(model, inputs, 2)[1], expected)
     assert cache.encoded == encoded >= 2
     assert "get_image_features" not in vars(model) | vars(model.base_model)

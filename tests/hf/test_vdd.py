@@ -164,7 +164,7 @@ def test_our_kernels_stand_in_for_flash_or_flex_attention(family):
     with enable_vdd(model):
         tokens, logits = generate(model, example.inputs)
         with pytest.raises(ValueError, match="packed"):
-            model(torch.tensor([[5, 6, 7, 8]]), position_ids=torch.tensor([[0, 1, 0, 1]]), use_cache=True)
+            model.get_decoder()(torch.tensor([[5, 6, 7, 8]]), position_ids=torch.tensor([[0, 1, 0, 1]]), use_cache=True)
     assert_close(logits, expected_logits(family, example, tokens))
     assert model.config.text_config._attn_implementation == "flex_attention"
 
