@@ -47,8 +47,9 @@ def register() -> None:
                 raise ValueError(f'additional_config has SoFA settings, but SoFA is off: set scheduler_cls="{OPT_IN}"')
             return stock(self, *args, **kwargs)
         check_version(__version__)
-        from .config import configure
+        from .config import configure, room_for_images
 
-        return configure(stock(self, *args, **kwargs))
+        with room_for_images(self):
+            return configure(stock(self, *args, **kwargs))
 
     EngineArgs.create_engine_config = create_engine_config

@@ -1,14 +1,38 @@
 """Turns SoFA on in an engine's config, or says why this engine cannot be exact."""
 
+import contextlib
 from collections.abc import Iterator
+from typing import Any
 
 from vllm.config import VllmConfig
+from vllm.engine.arg_utils import EngineArgs
+from vllm.usage.usage_lib import UsageContext
 from vllm.utils.import_utils import resolve_obj_by_qualname
 
 from ..hf.layers import sofa_layers
-from .scheduler import AsyncSofaScheduler, SofaScheduler
 from .settings import Settings
-from .worker import SofaWorkerExtension
+
+# Named, not imported: the front end has no use for vLLM's layers, and must not start CUDA before it forks.
+_SCHEDULER = "sofa_kernels.vllm.scheduler.SofaScheduler"
+_ASYNC_SCHEDULER = "sofa_kernels.vllm.scheduler.AsyncSofaScheduler"
+_WORKER_EXTENSION = "sofa_kernels.vllm.worker.SofaWorkerExtension"
+
+_DEFAULT_STEP_TOKENS = 8192
+
+
+@contextlib.contextmanager
+def room_for_images(args: EngineArgs) -> Iterator[None]:
+    """Raise the default of max_num_batched_tokens, which on most GPUs is too small for two tiled photos."""
+
+    def get_batch_defaults(world_size: int) -> Any:
+        tokens, requests = type(args).get_batch_defaults(world_size)
+        return {usage: max(tokens.get(usage, 0), _DEFAULT_STEP_TOKENS) for usage in [None, *UsageContext]}, requests
+
+    args.get_batch_defaults = get_batch_defaults
+    try:
+        yield
+    finally:
+        del args.get_batch_defaults
 
 
 def configure(config: VllmConfig) -> VllmConfig:
@@ -16,15 +40,10 @@ def configure(config: VllmConfig) -> VllmConfig:
         raise ValueError("SoFA cannot run exactly with " + "; nor with ".join(obstacles))
     # Bad settings fail here, before the weights load.
     sofa_layers(config.model_config.hf_text_config, Settings.from_config(config.additional_config).layers)
-    scheduler = AsyncSofaScheduler if config.scheduler_config.async_scheduling else SofaScheduler
-    config.scheduler_config.scheduler_cls = _qualified(scheduler)
-    parallel = config.parallel_config
-    parallel.worker_extension_cls = parallel.worker_extension_cls or _qualified(SofaWorkerExtension)
+    scheduler, parallel = config.scheduler_config, config.parallel_config
+    scheduler.scheduler_cls = _ASYNC_SCHEDULER if scheduler.async_scheduling else _SCHEDULER
+    parallel.worker_extension_cls = parallel.worker_extension_cls or _WORKER_EXTENSION
     return config
-
-
-def _qualified(cls: type) -> str:
-    return f"{cls.__module__}.{cls.__name__}"
 
 
 def _obstacles(config: VllmConfig) -> Iterator[str]:
@@ -56,5 +75,5 @@ def _obstacles(config: VllmConfig) -> Iterator[str]:
             yield f"{setting} (leave it unset)"
 
     extension = parallel.worker_extension_cls
-    if extension and not issubclass(resolve_obj_by_qualname(extension), SofaWorkerExtension):
-        yield f"worker_extension_cls={extension} (derive it from {_qualified(SofaWorkerExtension)})"
+    if extension and not issubclass(resolve_obj_by_qualname(extension), resolve_obj_by_qualname(_WORKER_EXTENSION)):
+        yield f"worker_extension_cls={extension} (derive it from {_WORKER_EXTENSION})"

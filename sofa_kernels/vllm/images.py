@@ -47,9 +47,12 @@ class Images:
 
 def find_images(request: Any, sigma: float) -> Images | None:
     """The request's images, or None if SoFA leaves it unchanged. Raises if the result could not be exact."""
-    if sigma == 0 or not request.mm_features:
+    if sigma == 0:
         return None
-    if any(item.modality == "video" for item in request.mm_features):
+    modalities = {item.modality for item in request.mm_features}
+    if request.prompt_embeds is not None or "prompt_embeds" in modalities:
+        raise ValueError("prompt_embeds do not show SoFA where the images are: send images, or set sofa_sigma to 0")
+    if "video" in modalities:
         raise ValueError("SoFA on vLLM cannot tell a video's frames apart: send them as images, or set sofa_sigma to 0")
     places = [item.mm_position for item in request.mm_features if item.modality == "image"]
     if places and request.resumable:

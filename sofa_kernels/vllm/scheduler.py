@@ -67,6 +67,8 @@ class SofaScheduler(Scheduler):
         self._images.pop(request.request_id, None)
         self._refused.pop(request.request_id, None)
         self._stalled.discard(request.request_id)
+        if request is self._overdue:
+            self._overdue = None
         return super()._free_request(request, *args, **kwargs)
 
     # ---- One step
@@ -88,6 +90,7 @@ class SofaScheduler(Scheduler):
                 chunks.append(Chunk(images, start, end, self.kv_cache_manager.get_block_ids(request_id)))
         if chunks:
             output.sofa_chunks = chunks
+            self._overdue = None  # the queue is moving, so nobody needs to give way
         return output
 
     def _try_schedule_encoder_inputs(

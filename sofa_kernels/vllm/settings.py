@@ -1,8 +1,7 @@
 """SoFA's settings: `additional_config={"sofa": {...}}` for an engine, `sofa_sigma` for one request."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, Literal
 
 from ..attention import backends
 from ..attention.api import BLENDS
@@ -12,7 +11,7 @@ from ..checks import check_choice, check_number
 @dataclass(frozen=True)
 class Settings:
     sigma: float = 0.5
-    layers: Sequence[int] | str | None = None
+    layers: list[int] | Literal["all"] | None = None
     blend: str = "weights"
     backend: str = "auto"
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from vllm.config import CUDAGraphMode, VllmConfig
+from vllm.config import CompilationConfig, CompilationMode, CUDAGraphMode, VllmConfig
 from vllm.forward_context import get_forward_context
 from vllm.logger import init_logger
 from vllm.model_executor.layers.attention import Attention
@@ -18,6 +18,8 @@ from .paged import Chunk, ChunkAttention, read_cache
 from .settings import Settings
 
 logger = init_logger("vllm.sofa_kernels")
+
+_ATTENTION_OP = "vllm::unified_attention_with_output"
 
 
 class SofaWorkerExtension:
@@ -38,7 +40,7 @@ class SofaLayers:
     """This worker's SoFA layers. They are hooked only for the length of a step that has a SoFA chunk."""
 
     def __init__(self, config: VllmConfig, cache_groups: list[Any]) -> None:
-        _check_graph_mode(config)
+        _check_graph_mode(config.compilation_config)
         self._settings = Settings.from_config(config.additional_config)
         chosen = sofa_layers(config.model_config.hf_text_config, self._settings.layers)
         modules = config.compilation_config.static_forward_context
@@ -104,7 +106,8 @@ class SofaLayers:
         if type(layer) is not Attention or layer.has_sink or getattr(impl, "alibi_slopes", None) is not None:
             raise ValueError(f"SoFA cannot run in {layer.layer_name}, which is not plain softmax attention")
         if layer.kv_cache.dtype != layer.dtype:
-            raise ValueError(f"SoFA cannot read a {layer.kv_cache_dtype} cache: set kv_cache_dtype to {layer.dtype}")
+            dtype = str(layer.dtype).removeprefix("torch.")
+            raise ValueError(f"SoFA cannot read a cache of type {layer.kv_cache_dtype}: set kv_cache_dtype to {dtype}")
         unreadable = ValueError(
             f"SoFA cannot read the cache of vLLM's {layer.attn_backend.get_name()} attention back end: "
             "set attention_backend to FLASH_ATTN, FLASHINFER or TRITON_ATTN"
@@ -129,10 +132,14 @@ class SofaLayers:
         attend(query, cache, torch.empty_like(query), **self._options(layer))
 
 
-def _check_graph_mode(config: VllmConfig) -> None:
-    mode = config.compilation_config.cudagraph_mode
+def _check_graph_mode(compilation: CompilationConfig) -> None:
+    """Prefill attention must be called from Python, not replayed from a CUDA graph."""
+    mode = compilation.cudagraph_mode
     if mode.mixed_mode() == CUDAGraphMode.FULL:
         raise ValueError(
             f"SoFA cannot run with cudagraph_mode {mode}, which replays prefill attention from a graph: "
             "use FULL_AND_PIECEWISE (the default), PIECEWISE or FULL_DECODE_ONLY"
         )
+    compiled = compilation.mode == CompilationMode.VLLM_COMPILE
+    if compiled and mode.mixed_mode() == CUDAGraphMode.PIECEWISE and _ATTENTION_OP not in compilation.splitting_ops:
+        raise ValueError(f"SoFA needs attention outside the CUDA graphs: add {_ATTENTION_OP} to splitting_ops")

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 TILE, SEPARATOR = 7, 8
 
 
-def make_request(*parts, resumable=False, extra_args=None):
+def make_request(*parts, resumable=False, prompt_embeds=None, extra_args=None):
     """Each part is a number of text tokens, a list of token ids, or (name, picture) with "#" for an embedded token.
 
     A name that starts with "video" or "audio" has that modality.
@@ -25,6 +25,7 @@ def make_request(*parts, resumable=False, extra_args=None):
         mm_features=features,
         block_hashes=[],
         resumable=resumable,
+        prompt_embeds=prompt_embeds,
         sampling_params=SimpleNamespace(extra_args=extra_args),
     )
 

@@ -23,7 +23,9 @@ def test_requests_that_sofa_does_not_change_are_left_alone(parts, sigma):
     assert find_images(make_request(*parts), sigma) is None
 
 
-def test_video_and_streamed_images_are_refused():
+def test_images_that_cannot_be_found_or_that_arrive_late_are_refused():
+    with pytest.raises(ValueError, match="prompt_embeds"):
+        find_images(make_request(2, prompt_embeds=object()), 0.5)
     with pytest.raises(ValueError, match="send them as images"):
         find_images(make_request(2, ("video", "####")), 0.5)
     with pytest.raises(ValueError, match="streaming input"):

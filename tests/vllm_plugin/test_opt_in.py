@@ -70,5 +70,5 @@ def test_a_request_may_bring_its_own_sigma():
     assert Settings.from_config({}).sigma_for(make_request(1)) == 0.5
     assert settings.sigma_for(make_request(1)) == 1
     assert settings.sigma_for(make_request(1, extra_args={"sofa_sigma": 0})) == 0
-    with pytest.raises(ValueError, match="sofa_sigma .* got nan"):
+    with pytest.raises(ValueError, match=r"sofa_sigma .* got nan"):
         settings.sigma_for(make_request(1, extra_args={"sofa_sigma": float("nan")}))

@@ -1,5 +1,7 @@
 """One shared engine for each model runner, on a tiny random SmolVLM. A photo takes about 92 tokens; a step has 384."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from .engines import SOFA, assert_matches, engine, generate, sampling, scheduler_of
@@ -103,7 +105,7 @@ def test_a_request_that_needs_a_whole_step_is_not_starved(llm, tiny, before):
 
     core = llm.llm_engine
     for step in range(14):
-        core.add_request(f"small {step}", ask("", f"Count to {step}").for_vllm(), sampling(5))
+        core.add_request(f"small {step}", ask("", f"Count to {step}").for_vllm(), sampling(5 if step else 16))
         if step == 2:
             core.add_request("large", large.for_vllm(), sampling(1))
         if done := [output for output in core.step() if output.request_id == "large" and output.finished]:
@@ -114,7 +116,35 @@ def test_a_request_that_needs_a_whole_step_is_not_starved(llm, tiny, before):
     assert tiny.error(large, done[0]) < TOLERANCE
 
 
-def test_requests_that_compete_for_the_encoder_cache(llm, tiny):
-    generate(llm, [ask("A"), ask("B")], sampling(1))
-    flipped = [ask(photos, "", "") for photos in ("Aabc", "BdCD", "abAB", "cdba")]
-    assert_matches(llm, tiny, [ask("a", LONG), *flipped], sampling(2))
+def test_a_queue_of_large_requests_does_not_hold_up_decoding(llm):
+    core = llm.llm_engine
+    core.add_request("decoding", ask("").for_vllm(), sampling(8))
+    for photos in ("ABC", "BCD", "CDA", "DAB", "CBA", "BAD"):
+        core.add_request(photos, ask(photos).for_vllm(), sampling(1))
+    steps = []
+    while core.has_unfinished_requests():
+        if outputs := core.step():
+            steps.append("decoding" in [output.request_id for output in outputs])
+    assert all(steps[:8])
+
+
+def test_requests_do_not_deadlock_over_the_encoder_cache(llm, tiny):
+    """It holds four photos. Each request finds some of its own there, while a third party keeps both waiting."""
+    core, scheduler = llm.llm_engine, scheduler_of(llm)
+    for letter in "ABCa":
+        generate(llm, [ask(letter)], sampling(1))
+    prompts = {photos: ask(photos, "", "") for photos in ("ABCD", "abcd")}
+    for name, prompt in prompts.items():
+        core.add_request(name, prompt.for_vllm(), sampling(1))
+    third_party = SimpleNamespace(
+        request_id="third party", mm_features=list(scheduler.requests.values())[1].mm_features
+    )
+    assert scheduler.encoder_cache_manager.check_and_update_cache(third_party, 0)
+    early = core.step()
+    assert scheduler._stalled
+
+    scheduler.encoder_cache_manager.free(third_party)
+    outputs = early + [output for _ in range(8) for output in core.step()]
+    core.abort_request(list(prompts))
+    assert len(outputs) == 2
+    assert max(tiny.error(prompts[output.request_id], output) for output in outputs) < TOLERANCE

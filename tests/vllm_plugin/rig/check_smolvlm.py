@@ -13,6 +13,8 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
+from sofa_kernels.hf import reuse_images
+
 from .engines import RIG, SOFA, assert_matches, engine, sampling
 from .models import SMOLVLM, TOLERANCE, Prompt, Reference, photo
 
@@ -25,7 +27,9 @@ def chat(photos):
 
 @pytest.fixture(scope="module")
 def smolvlm():
-    return Reference(SMOLVLM, do_image_splitting=False)
+    reference = Reference(SMOLVLM, do_image_splitting=False)
+    with reuse_images(reference.model):  # the vision tower is most of the cost
+        yield reference
 
 
 def test_llm_with_tiled_photos(smolvlm, monkeypatch):

@@ -11,7 +11,7 @@ import time
 from .engines import SOFA, engine, sampling
 from .models import ask, save_tiny_smolvlm
 
-SECONDS = 12  # for each workload
+SECONDS = 10  # for each workload
 WORKLOADS = {
     "one text request": [ask("")],
     "16 text requests": [ask("", f"Count to {number}.") for number in range(16)],

@@ -3,19 +3,21 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-import skimage.data
 import torch
 import transformers
-from PIL import Image, ImageOps
+from PIL import ImageOps
+from safetensors.torch import load_file, save_file
+
+from sofa_kernels.hf import enable_sofa, open_image, sample_photo
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 TOLERANCE = 1e-4
-PHOTOS = {"A": "chelsea.png", "B": "coffee.png", "C": "astronaut.png", "D": "rocket.jpg"}
+PHOTOS = {"A": "chelsea", "B": "coffee", "C": "astronaut", "D": "rocket"}
 
 
 def photo(letter):
     """A lower-case letter is the mirror image."""
-    image = Image.open(Path(skimage.data.__file__).parent / PHOTOS[letter.upper()]).convert("RGB")
+    image = open_image(sample_photo(PHOTOS[letter.upper()]))
     return ImageOps.mirror(image) if letter.islower() else image
 
 
@@ -84,11 +86,22 @@ def save_tiny_llava(folder):
     )
     config = transformers.LlavaConfig(
         text_config={"model_type": "mistral", "sliding_window": 50, **TINY_TEXT},
-        vision_config={"model_type": "clip_vision_model", "image_size": 48, "patch_size": 8, **TINY_VISION},
+        vision_config={
+            "model_type": "clip_vision_model",
+            "hidden_act": "gelu",
+            "image_size": 48,
+            "patch_size": 8,
+            **TINY_VISION,
+        },
         image_token_index=processor.image_token_id,
         image_seq_length=36,
     )
-    return _save(folder, config, processor)
+    _save(folder, config, processor)
+    # vLLM expects the vision weights under the names that the published checkpoints use.
+    weights = load_file(file := Path(folder, "model.safetensors"))
+    renamed = {name.replace("vision_tower.", "vision_tower.vision_model."): w.clone() for name, w in weights.items()}
+    save_file(renamed, file, metadata={"format": "pt"})
+    return str(folder)
 
 
 def save_tiny_qwen(folder):
@@ -96,9 +109,7 @@ def save_tiny_qwen(folder):
     tokenizer = _tiny_tokenizer()
     names = ("image_pad", "video_pad", "vision_start", "vision_end")
     tokenizer.add_tokens([f"<|{name}|>" for name in names], special_tokens=True)
-    ids = {
-        f"{name.removesuffix('_pad')}_token_id": tokenizer.convert_tokens_to_ids(f"<|{name}|>") for name in names
-    }
+    ids = {f"{name.removesuffix('_pad')}_token_id": tokenizer.convert_tokens_to_ids(f"<|{name}|>") for name in names}
     size = {"shortest_edge": 56 * 56, "longest_edge": 168 * 168}
     processor = transformers.Qwen2_5_VLProcessor(
         transformers.Qwen2VLImageProcessor(size=size), tokenizer, transformers.Qwen2VLVideoProcessor(size=size)
@@ -135,8 +146,6 @@ class Reference:
     @torch.no_grad()
     def log_probs(self, prompt, tokens, **sofa):
         """One row for each of `tokens` but the first. They are the prompt's, then those that vLLM generated."""
-        from sofa_kernels.hf import enable_sofa
-
         images = [[photo(letter) for letter in prompt.photos]] if prompt.photos else None
         inputs = self.processor(text=[prompt.text], images=images, return_tensors="pt", **self.processor_options)
         length = inputs["input_ids"].shape[1]
