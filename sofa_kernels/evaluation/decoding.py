@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -56,7 +57,7 @@ def decode(
     row_of = dict.fromkeys(range(len(settings)), 0)  # For each unfinished setting, its row in the streams.
     for step in range(1, max_new_tokens + 1):
         logits, *references = (stream.logits[list(row_of.values())] for stream in streams)
-        live = {name: values[list(row_of)] for name, values in rules.items()}
+        live: dict[str, Any] = {name: values[list(row_of)] for name, values in rules.items()}
         tokens = vdd_sample(logits, references or logits, alpha, beta, generator=generator, **live).tolist()
         if -1 in tokens:
             raise ValueError(f"the model's logits are not finite in {logits.dtype}; try a wider dtype")

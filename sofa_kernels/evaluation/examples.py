@@ -5,6 +5,7 @@ import os
 import random
 import re
 import string
+import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -103,7 +104,9 @@ def read_examples(path: str | os.PathLike[str], image_root: str | os.PathLike[st
                 readable.add(image)
             examples.append(example)
         except json.JSONDecodeError as error:
-            faults.append(f"{source}: not a JSON object on one line ({error.msg}, column {error.colno})")
+            faults.append(
+                f"{source}: not JSON Lines, which has one whole object a line ({error.msg}, column {error.colno})"
+            )
         except (ValueError, OSError) as error:
             faults.append(f"{source}: {error}")
     if len(faults) > _FAULTS_SHOWN:
@@ -169,4 +172,5 @@ def _text(name: str, value: Any) -> str:
         return "yes" if value else "no"
     if not isinstance(value, str | int | float) or value != value:
         raise ValueError(f"{name!r} must be text or a number, got {value!r}")
-    return str(value).strip()
+    # Text pasted from a web page or saved on a Mac looks the same, and should give the same tokens.
+    return unicodedata.normalize("NFC", str(value)).replace("\N{NO-BREAK SPACE}", " ").strip()

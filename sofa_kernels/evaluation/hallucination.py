@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import random
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -154,10 +154,10 @@ def _prior(runner: Runner, examples: list[Example], contrast: Contrast, question
         stand_in = dataclasses.replace(contrast, reference=reference)
         batches = (runner.references(runner.inputs(images[text], text), stand_in, seed)[0] for text in prompts)
         probs = torch.cat([runner.prefill(batch).logits.float().softmax(1) for batch in batches]).mean(0)
-        words: Counter[str] = Counter()
+        words: defaultdict[str, float] = defaultdict(float)
         for probability, token in zip(*probs.topk(min(100, len(probs))), strict=True):
             words[tokenizer.decode([token]).strip().casefold()] += probability.item()
-        return words.most_common(_TOP_ANSWERS)
+        return sorted(words.items(), key=lambda word: -word[1])[:_TOP_ANSWERS]
 
     rows = []
     shown = [image for text in prompts for image in images[text]]

@@ -12,6 +12,7 @@ import torch
 
 from .. import hf
 from ..checks import check_integer, check_number
+from ..hf.inputs import TOKEN_TYPES
 from .answers import parse_list
 from .examples import Example, sample
 from .orders import distinct_orders
@@ -120,7 +121,10 @@ def _read(runner: Runner, images: list[Path], texts: list[str], sofa: Sofa) -> t
     shared = tokens.shape[1] - tails[0].shape[1]
     if not torch.equal(tokens[:, shared:], tails[0]):
         raise ValueError("this model's chat template does not end a prompt with its question, which pqa needs")
-    head = runner.prefill({k: v[:, :shared] if v.shape == tokens.shape else v for k, v in inputs.items()}, sofa)
+    by_token = {
+        name: inputs[name][:, :shared] for name in ("input_ids", "attention_mask", *TOKEN_TYPES) if name in inputs
+    }
+    head = runner.prefill({**inputs, **by_token}, sofa)
 
     def continued(tail: torch.Tensor) -> hf.Stream:
         stream = head.fork()
@@ -153,6 +157,8 @@ def _attend(model: Any, stream: hf.Stream, token: torch.Tensor) -> torch.Tensor:
         stream.step(token, output_attentions=True)
     finally:
         model.set_attn_implementation({"text_config": stock})
+    if not stream.attentions:
+        raise ValueError(f"this {model.config.model_type!r} model does not return its attention weights")
     return stream.attentions[-1][0, :, -1].float().mean(0).cpu()
 
 

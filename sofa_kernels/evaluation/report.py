@@ -38,7 +38,7 @@ class Report:
 
     def __str__(self) -> str:
         parts = [
-            f"{title}\n{format_table(list(rows[0]), (row.values() for row in rows))}"
+            f"{title}\n{format_table(list(rows[0]), ([*row.values()] for row in rows))}"
             for title, rows in self.tables.items()
         ]
         summary = "\n".join(f"{name}: {value}" for name, value in self.summary.items())

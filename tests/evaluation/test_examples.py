@@ -24,7 +24,7 @@ def test_a_file_as_people_save_it_equals_a_clean_one(pictures, write, tmp_path):
     )
     relative = [os.path.relpath(path, tmp_path) for path in pictures]
     records = [
-        {"Images": relative[:2], "question ": " Ça va\u2028bien?", "answer": "Yes.", "Order matters": True},
+        {"Images": relative[:2], "question ": " C\u0327a\xa0va\u2028bien?", "answer": "Yes.", "Order matters": True},
         {"images": relative[2].replace("/", "\\"), "question": "How many?", "answer": 2.0, "choices": None},
         {"question_id": 7, "image": relative[3], "text": "Is it?", "label": False},
     ]
@@ -56,7 +56,7 @@ def test_grey_transparent_and_rotated_images_reach_the_model_as_clean_ones(runne
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ('{"images": ', "not a JSON object on one line"),
+        ('{"images": ', "not JSON Lines"),
         ("[1]", "got a list"),
         ('{"answer": "yes", "Answer": "no"}', "given twice"),
         ({"answer": None}, "'answer' .or 'label'. is missing"),
