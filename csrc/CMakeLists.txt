@@ -50,7 +50,7 @@ target_include_directories(sofa_kernels PUBLIC
 
 if(NOT APPLE)
   # Only the C interface is exported: the CUDA runtime inside must not stand in for the caller's own.
-  target_link_options(sofa_kernels PRIVATE LINKER:--exclude-libs,ALL)
+  target_link_options(sofa_kernels PRIVATE LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map)
 endif()
 
 include(cmake/CpuLevels.cmake)

@@ -43,7 +43,8 @@ class Build(NamedTuple):
         program = self.folder / name
         includes = (f"-I{CSRC}", f"-I{CSRC / 'include'}")
         linking = (self.library, f"-Wl,-rpath,{self.folder}", "-pthread")
-        run(*self.compiler, "-std=c++17", "-O1", *includes, CSRC / "tests" / f"{name}.cpp", *linking, "-o", program)
+        if not program.exists():
+            run(*self.compiler, "-std=c++17", "-O1", *includes, CSRC / "tests" / f"{name}.cpp", *linking, "-o", program)
         return run(*self.launcher, program, *arguments)
 
 
@@ -57,12 +58,20 @@ def _build(compiler, *options):
 
 @functools.cache
 def sanitized():
-    """Under AddressSanitizer and UBSan, with the AVX-512 levels emulated so that all four run."""
+    """Under AddressSanitizer and UBSan, with CUDA and the AVX-512 levels emulated so that every kernel runs."""
     require("cmake", "g++")
     if not Path("/usr/include/simde").exists():
         pytest.skip("needs SIMDe (libsimde-dev)")
     options = ("-DSOFA_SANITIZE=address,undefined", "-DSOFA_EMULATE_AVX512=ON", "-DCMAKE_CXX_FLAGS_RELEASE=-O1")
-    return Build(_build("g++", *options), ("g++", "-fsanitize=address,undefined"))
+    return Build(_build("g++", *options, "-DSOFA_EMULATE_CUDA=ON"), ("g++", "-fsanitize=address,undefined"))
+
+
+@functools.cache
+def thread_sanitized():
+    """Under ThreadSanitizer, for the CUDA source. Without OpenMP, whose own synchronisation it cannot see."""
+    require("cmake", "g++")
+    options = ("-DSOFA_SANITIZE=thread", "-DSOFA_OPENMP=OFF", "-DCMAKE_CXX_FLAGS_RELEASE=-O1")
+    return Build(_build("g++", *options, "-DSOFA_EMULATE_CUDA=ON"), ("g++", "-fsanitize=thread"))
 
 
 @functools.cache

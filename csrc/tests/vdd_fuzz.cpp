@@ -7,17 +7,10 @@
 #include <numeric>
 #include <string_view>
 
+#include "expect.h"
 #include "vdd_case.h"
 
 namespace {
-
-unsigned seed;
-
-void expect(bool holds, const char* what) {
-  if (holds) return;
-  std::printf("seed %u, level %s: %s (last error: %s)\n", seed, sofa_cpu_level(), what, sofa_last_error());
-  std::exit(1);
-}
 
 // False for a bad row.
 bool check_scores(const Case& c, int row, const Matrix& scores) {

@@ -4,14 +4,14 @@ import dataclasses
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from ..decoding import vdd_logits, vdd_sample
 from .harness import Case, Contender, Settings
-from .meters import Call, graphed
+from .meters import Call, replayed
 
 _SIZES = [(1, 32000), (1, 152064), (1, 262144), (8, 128256), (32, 152064), (256, 32000), (256, 262144)]
 _CROWDED_SIZES = [(1, 32000), (1, 152064), (32, 152064)]
@@ -78,10 +78,10 @@ def _case(
         if steps == 1:
             return everyone
         # Replayed graphs compare kernels, and forgive the peers that need many launches.
-        replayed = [dataclasses.replace(one, prepare=partial(_replayed, one.prepare)) for one in everyone]
+        graphs = [dataclasses.replace(one, prepare=partial(_replayed, one.prepare)) for one in everyone]
         ours = everyone[0]
         return [
-            *replayed,
+            *graphs,
             dataclasses.replace(ours, name=f"{ours.name}, eager", prepare=partial(_repeated, ours.prepare)),
         ]
 
@@ -151,5 +151,4 @@ def _repeated(prepare: Callable[[], Call]) -> Call:
 
 
 def _replayed(prepare: Callable[[], Call]) -> Call:
-    replay = cache(partial(graphed, _repeated(prepare)))
-    return lambda: replay()()
+    return replayed(partial(_repeated, prepare))

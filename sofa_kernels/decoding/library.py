@@ -67,7 +67,9 @@ def sample(
     return tokens
 
 
-def _pack_contrast(logits: Tensor, shape: torch.Size, references: Sequence[Tensor], alpha: PerRow, beta: PerRow) -> bytes:
+def _pack_contrast(
+    logits: Tensor, shape: torch.Size, references: Sequence[Tensor], alpha: PerRow, beta: PerRow
+) -> bytes:
     matrices = _matrix(logits) + _matrix(references[0]) + (_matrix(references[1]) if len(references) > 1 else (0, 0, 0))
     return _CONTRAST.pack(shape[0], shape[1], *matrices, *_parameter(alpha), *_parameter(beta))
 

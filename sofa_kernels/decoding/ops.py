@@ -83,8 +83,9 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
     return grads[: len(ctx.needs_input_grad)]
 
 
-_library.impl("vdd_logits", _contrast, "CompositeExplicitAutograd")
-_library.impl("vdd_sample", _sample, "CompositeExplicitAutograd")
+# After a graph break Dynamo would trace into these, and could free a tensor whose address the library holds.
+_library.impl("vdd_logits", torch._disable_dynamo(_contrast), "CompositeExplicitAutograd")
+_library.impl("vdd_sample", torch._disable_dynamo(_sample), "CompositeExplicitAutograd")
 _library.impl("vdd_sample", torch.library.fallthrough_kernel, "Autograd")
 torch.library.register_fake(contrast, _fake_contrast, lib=_library)
 torch.library.register_fake(sample, _fake_sample, lib=_library)

@@ -5,7 +5,7 @@
 //   partitioned   one that refuses every launch with clusters
 #pragma once
 
-#include <sched.h>
+#include <unistd.h>
 
 #include <cstdint>
 #include <cstdlib>
@@ -39,6 +39,7 @@ struct alignas(16) float4 {
 
 inline int min(int a, int b) { return a < b ? a : b; }
 inline int max(int a, int b) { return a > b ? a : b; }
+inline int __ffs(int x) { return __builtin_ffs(x); }
 inline int __clzll(uint64_t x) { return x ? __builtin_clzll(x) : 64; }
 
 inline float __uint_as_float(unsigned bits) {
@@ -55,7 +56,7 @@ Value __ldg(const Value* address) {
 inline void __syncthreads() { emulated::sync_block(false); }
 inline int __syncthreads_count(bool vote) { return emulated::sync_block(vote); }
 inline void __threadfence() { emulated::fence(); }
-inline void __nanosleep(unsigned) { sched_yield(); }
+inline void __nanosleep(unsigned) { usleep(200); }
 
 inline uint64_t __shfl_xor_sync(unsigned, uint64_t value, unsigned distance) {
   return emulated::shuffle(value, threadIdx.x % 32 ^ distance);
@@ -113,8 +114,6 @@ struct cudaLaunchConfig_t {
 
 namespace emulated {
 
-constexpr unsigned kMultiprocessors = 8;
-
 inline bool gpu_is(std::string_view name) {
   const char* const chosen = std::getenv("SOFA_EMULATED_GPU");
   return name == (chosen ? chosen : "clusters");
@@ -147,11 +146,10 @@ cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, Kernel kernel, 
   emulated::Grid grid{config->gridDim.x, config->blockDim.x, 0, false, emulated::scramble_shared_memory, entry, &call};
   if (config->numAttrs && config->attrs->id == cudaLaunchAttributeCooperative) {
     grid.cooperative = config->attrs->val.cooperative;
-    if (grid.blocks > emulated::kMultiprocessors) std::abort();
   } else if (config->numAttrs) {
     grid.cluster_size = config->attrs->val.clusterDim.x;
     if (emulated::gpu_is("partitioned")) return cudaErrorInvalidConfiguration;
-    if (emulated::gpu_is("cooperative") || grid.cluster_size > 8 || grid.blocks % grid.cluster_size) std::abort();
+    if (emulated::gpu_is("cooperative") || grid.blocks % grid.cluster_size) std::abort();
   }
   emulated::run(grid);
   return cudaSuccess;

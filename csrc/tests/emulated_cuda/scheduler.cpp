@@ -1,9 +1,9 @@
 // Compiled without sanitizers: its bookkeeping is shared between fibers on purpose.
 #include "scheduler.h"
 
-#include <sched.h>
 #include <sys/mman.h>
 #include <ucontext.h>
+#include <unistd.h>
 
 #include <atomic>
 #include <cstdio>
@@ -16,7 +16,6 @@
 extern "C" {
 [[gnu::weak]] void* __tsan_get_current_fiber();
 [[gnu::weak]] void* __tsan_create_fiber(unsigned flags);
-[[gnu::weak]] void __tsan_destroy_fiber(void* fiber);
 [[gnu::weak]] void __tsan_switch_to_fiber(void* fiber, unsigned flags);
 [[gnu::weak]] void __tsan_acquire(void* address);
 [[gnu::weak]] void __tsan_release(void* address);
@@ -85,9 +84,13 @@ struct Block {
   Barrier barrier{}, warp_barriers[kMaxThreads / kWarpSize]{};
   uint64_t shuffled[2][kMaxThreads]{};
   int votes[2]{};
+  uint64_t started = 0, finished = 0;  // only their addresses matter, as ThreadSanitizer's clocks
 };
 
 thread_local Block* block;
+
+// Making these is most of the cost of a run, so blocks that follow each other reuse them.
+void* tsan_fibers[kMultiprocessors][kMaxThreads];
 
 Fiber& self() { return block->fibers[block->current]; }
 
@@ -118,18 +121,20 @@ void wait(Barrier& barrier, unsigned expected) {
 void fiber_main() {
   Context& scheduler = block->scheduler;
   if (__sanitizer_finish_switch_fiber) __sanitizer_finish_switch_fiber(nullptr, &scheduler.stack, &scheduler.stack_bytes);
+  acquire(&block->started);
   block->grid.kernel(block->grid.arguments);
-  release(&scheduler);
+  release(&block->finished);
   self().done = true;
   jump(self(), scheduler, true);
 }
 
-[[gnu::noinline]] void prepare(Fiber& fiber, char* stack) {
+[[gnu::noinline]] void prepare(Fiber& fiber, char* stack, void*& tsan) {
   getcontext(&fiber.registers);
   fiber.stack = fiber.registers.uc_stack.ss_sp = stack;
   fiber.stack_bytes = fiber.registers.uc_stack.ss_size = kStackBytes;
   makecontext(&fiber.registers, fiber_main, 0);
-  if (__tsan_create_fiber) fiber.tsan = __tsan_create_fiber(0);
+  if (__tsan_create_fiber && !tsan) tsan = __tsan_create_fiber(0);
+  fiber.tsan = tsan;
 }
 
 void run_block(const Grid& grid, unsigned index, Barrier& team_barrier, unsigned team_blocks) {
@@ -139,7 +144,10 @@ void run_block(const Grid& grid, unsigned index, Barrier& team_barrier, unsigned
   void* const stacks = mmap(nullptr, threads * kStackBytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   require(stacks != MAP_FAILED, "no memory for the stacks");
   if (__tsan_get_current_fiber) block->scheduler.tsan = __tsan_get_current_fiber();
-  for (unsigned i = 0; i < threads; ++i) prepare(block->fibers[i], static_cast<char*>(stacks) + i * kStackBytes);
+  for (unsigned i = 0; i < threads; ++i) {
+    prepare(block->fibers[i], static_cast<char*>(stacks) + i * kStackBytes, tsan_fibers[index % team_blocks][i]);
+  }
+  release(&block->started);
 
   for (unsigned running = threads, order = index; running > 0;) {
     order = order * 1664525 + 1013904223;
@@ -155,8 +163,7 @@ void run_block(const Grid& grid, unsigned index, Barrier& team_barrier, unsigned
     require(moved, "some threads wait at a barrier that the others never reach");
   }
 
-  acquire(&block->scheduler);
-  for (unsigned i = 0; __tsan_destroy_fiber && i < threads; ++i) __tsan_destroy_fiber(block->fibers[i].tsan);
+  acquire(&block->finished);
   munmap(stacks, threads * kStackBytes);
   delete[] block->fibers;
   delete block;
@@ -170,7 +177,7 @@ void sync_team() {
   if (block->current == 0) {
     const unsigned round = barrier.round;
     barrier.arrive(block->team_blocks);
-    while (barrier.round == round) sched_yield();
+    while (barrier.round == round) usleep(200);
   }
   wait(block->barrier, block->grid.threads);
   acquire(clock);
@@ -181,6 +188,7 @@ void sync_team() {
 void run(const Grid& grid) {
   require(grid.threads <= kMaxThreads && (grid.threads & (grid.threads - 1)) == 0, "unsupported block size");
   const unsigned together = grid.cooperative ? grid.blocks : grid.cluster_size ? grid.cluster_size : 1;
+  require(together <= kMultiprocessors, "more blocks at once than the GPU holds");
   for (unsigned first = 0; first < grid.blocks; first += together) {
     Barrier barrier;
     std::vector<std::thread> blocks;

@@ -7,6 +7,8 @@
 
 namespace emulated {
 
+constexpr unsigned kMultiprocessors = 8;  // each holds one block
+
 struct Grid {
   unsigned blocks, threads;
   unsigned cluster_size;  // 0 unless launched with clusters

@@ -12,7 +12,7 @@ struct LogitsPage {
 
 __global__ void __launch_bounds__(kThreads, 2) logits_kernel(const __grid_constant__ vdd::Problem problem, Teams teams) {
   Team<LogitsPage> team(teams);
-  const int64_t row = blockIdx.x / team.size;
+  const int64_t row = divided(blockIdx.x, team.size);
   Slice slice(problem, row, team.size, team.member);
   const bool valid = slice.scan(team);
 
@@ -88,7 +88,7 @@ class Pool {
         if (room && rank <= limit) room = kept.push(rank);
       });
       const int bests = __syncthreads_count(own_best != vdd::kWorstRank);
-      const bool crowded = kept.count > KeptList::kCapacity / team_.size && limit == vdd::kWorstRank;
+      const bool crowded = kept.count * team_.size > KeptList::kCapacity && limit == vdd::kWorstRank;
       if (!crowded || sampler_.greedy() || sampler_.top_k == 0 || sampler_.top_k > bests) return own_best;
 
       SampleTeam block = SampleTeam::alone();
@@ -107,7 +107,7 @@ class Pool {
 
 __global__ void __launch_bounds__(kThreads, 2) sample_kernel(const __grid_constant__ vdd::Problem problem, Teams teams) {
   SampleTeam team(teams);
-  const int64_t row = blockIdx.x / team.size;
+  const int64_t row = divided(blockIdx.x, team.size);
   const vdd::Sampler sampler(problem.sampling, row);
   Slice slice(problem, row, team.size, team.member);
   int64_t token = vdd::kNoToken;

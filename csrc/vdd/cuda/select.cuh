@@ -42,7 +42,8 @@ struct List {
       if (mate == own_mate) offset = total, own_count = mate_count;
       total += mate_count;
     }
-    for (unsigned i = threadIdx.x / mates; total <= kCapacity && i < own_count; i += kThreads / mates) {
+    const unsigned step = divided(kThreads, mates);
+    for (unsigned i = divided(threadIdx.x, mates); total <= kCapacity && i < own_count; i += step) {
       items[offset + i] = of_mate(own_mate).items[i];
     }
     if (threadIdx.x == 0) count = total;
@@ -89,14 +90,21 @@ __shared__ Entry found;  // a bin, and what is left of the target there
 
 // A target of 0 is not yet known, because it depends on the total.
 __device__ __forceinline__ uint64_t select_among_few(const Query& query, Amount target) {
+  constexpr unsigned kLanesAnItem = kThreads / FewList::kCapacity;
+  const unsigned count = few.count, item = threadIdx.x / kLanesAnItem;
   uint64_t answer = UINT64_MAX;
-  if (threadIdx.x < few.count) {
-    const uint64_t key = few.items[threadIdx.x].key;
+  if (threadIdx.x / kWarpSize * (kWarpSize / kLanesAnItem) < count) {  // whole warps, for the shuffles
+    const uint64_t key = few.items[item < count ? item : 0].key;
     Amount through = 0, total = 0;
-    for (unsigned i = 0; i < few.count; ++i) {
+#pragma unroll 1
+    for (unsigned i = threadIdx.x % kLanesAnItem; i < count; i += kLanesAnItem) {
       const Entry other = few.items[i];
       total += other.amount;
       if (other.key <= key) through += other.amount;
+    }
+    for (unsigned distance = 1; distance < kLanesAnItem; distance *= 2) {
+      total += __shfl_xor_sync(kWholeWarp, total, distance);
+      through += __shfl_xor_sync(kWholeWarp, through, distance);
     }
     if (through >= (target ? target : query.target(total))) answer = key;
   }

@@ -12,26 +12,40 @@ constexpr int kThreads = 512, kWarpSize = 32, kWarps = kThreads / kWarpSize;
 constexpr int kMaxTeamSize = 8;  // the largest portable cluster
 constexpr unsigned kWholeWarp = 0xffffffffu;
 
+// Both reductions below use this, so a barrier must come between one and the next.
 __shared__ uint64_t warp_values[kWarps];
 
 __device__ __forceinline__ uint64_t smaller(uint64_t a, uint64_t b) { return a < b ? a : b; }
 
-__device__ __forceinline__ uint64_t block_min(uint64_t value) {
+__device__ __forceinline__ unsigned divided(unsigned value, int power_of_two) { return value >> (__ffs(power_of_two) - 1); }
+
+__device__ __forceinline__ uint32_t warp_min(uint32_t value) {
+#if defined(__CUDACC__) && __CUDA_ARCH__ >= 800
+  return __reduce_min_sync(kWholeWarp, value);
+#else
   for (int distance = kWarpSize / 2; distance > 0; distance /= 2) {
     value = smaller(value, __shfl_xor_sync(kWholeWarp, value, distance));
   }
+  return value;
+#endif
+}
+
+__device__ __forceinline__ uint64_t warp_min(uint64_t value) {
+  const uint32_t own_high = value >> 32, high = warp_min(own_high);
+  return uint64_t{high} << 32 | warp_min(own_high == high ? static_cast<uint32_t>(value) : UINT32_MAX);
+}
+
+__device__ __forceinline__ uint64_t block_min(uint64_t value) {
+  value = warp_min(value);
   if (threadIdx.x % kWarpSize == 0) warp_values[threadIdx.x / kWarpSize] = value;
   __syncthreads();
-  for (int warp = 0; warp < kWarps; ++warp) value = smaller(value, warp_values[warp]);
-  __syncthreads();
-  return value;
+  return warp_min(warp_values[threadIdx.x % kWarps]);
 }
 
 struct Sums {
   uint64_t before, total;  // over the earlier threads, and over all
 };
 
-// The caller must pass a barrier before the next reduction.
 __device__ __forceinline__ Sums block_sums(uint64_t value) {
   const int lane = threadIdx.x % kWarpSize, own_warp = threadIdx.x / kWarpSize;
   uint64_t through = value;
@@ -106,9 +120,7 @@ class Team {
     if (size == 1) return value;
     if (threadIdx.x == 0) outbox().least = value;
     meet();
-#pragma unroll
-    for (int mate = 0; mate < kMaxTeamSize; ++mate) value = smaller(value, inbox(mate & (size - 1)).least);
-    return value;
+    return warp_min(inbox(threadIdx.x & (size - 1)).least);
   }
 
   int size, member;
