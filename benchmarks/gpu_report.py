@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).parent.parent
-TOTAL_SECONDS = 470
+TOTAL_SECONDS = 465
 _LOG_CHARACTERS = 20_000
 
 
@@ -39,7 +39,7 @@ def steps(dry_run: bool) -> list[Step]:
         tests = sanitized = [*pytest, "-k", "check_values or test_gpu"]
     else:
         tests = [*pytest, "-m", "not slow", "--ignore", "tests/attention/test_compile.py", "-n", "auto"]
-        sanitized = [*pytest, "-m", "not slow", "-k", "(tile_edges and triton) or graph_replay"]
+        sanitized = [*pytest, "-m", "not slow", "-k", "under_the_sanitizer or (every_team_size and native)"]
     # Without torch's caching allocator each tensor is an allocation of its own, whose edges the sanitizer can see.
     memcheck = ["compute-sanitizer", "--error-exitcode", "1", *sanitized]
     return [
@@ -47,8 +47,8 @@ def steps(dry_run: bool) -> list[Step]:
         Step("check", [*tool, "check"], 25),
         Step("tests", tests, 95, {"OMP_NUM_THREADS": "1"}),
         Step("tile sweep", [python, "-m", "benchmarks.tile_sweep", *quick], 55, _interpreter(dry_run)),
-        Step("attention", [*tool, "bench", "attention", "--json", *quick], 110),
-        Step("decoding", [*tool, "bench", "decoding", "--json", *quick], 55),
+        Step("attention", [*tool, "bench", "attention", "--json", "--seconds", "0.1", *quick], 110),
+        Step("decoding", [*tool, "bench", "decoding", "--json", "--seconds", "0.1", *quick], 55),
         Step("model", [*tool, "bench", "model", "--json", *quick], 55, {"HF_HUB_OFFLINE": "1"}),
         Step("sanitizer", memcheck, 30, {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}),
     ]
@@ -73,6 +73,9 @@ def run_step(step: Step, seconds: float | None) -> dict[str, Any]:
             status = "failed" if process.wait(seconds) else "ok"
         except subprocess.TimeoutExpired:
             status = "out of time"
+            process.send_signal(signal.SIGINT)  # pytest then names the tests that have failed so far.
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(3)
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)  # Its workers too, which would hold the GPU.

@@ -4,7 +4,7 @@ import argparse
 import json
 import multiprocessing
 import os
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, wait
 
 import torch
 
@@ -16,12 +16,19 @@ from sofa_kernels.attention.problem import Problem
 from sofa_kernels.bench import attention, harness, layouts
 from sofa_kernels.environment import best_device
 
-CANDIDATES = [
-    Tiles(queries, keys, warps, stages)
-    for queries, warps in ((64, 4), (128, 4), (128, 8))
-    for keys in (32, 64, 128)
-    for stages in (2, 3)
-]
+
+def candidates_for(head_dim: int) -> list[Tiles]:
+    """Tiles whose operands fit in shared memory, and whose sums leave each thread some of its 255 registers."""
+    kib = table.SHARED_MEMORY_KIB[table.family(triton_support.architecture(best_device())) or "sm_86"]
+    return [
+        Tiles(queries, keys, warps, stages)
+        for queries, warps in ((64, 4), (64, 8), (128, 4), (128, 8))
+        for keys in (32, 64, 128)
+        for stages in (2, 3)
+        if (queries + 2 * stages * keys) * head_dim * 2 <= kib * 1024
+        and queries * (head_dim + keys) <= 192 * 32 * warps
+        and ((queries, warps) != (64, 8) or head_dim == 256)
+    ]
 
 
 def measure(layout: layouts.Layout, head_dim: int, candidates: list[Tiles], heads: int) -> list[harness.Result]:
@@ -45,21 +52,22 @@ def measure(layout: layouts.Layout, head_dim: int, candidates: list[Tiles], head
     return harness.measure(case, harness.Settings(device, quick=True))
 
 
+def show(results: list[harness.Result]) -> None:
+    for result in results:
+        print(json.dumps(vars(result)), flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quick", action="store_true", help="two shapes on a short prompt; runs in the interpreter")
     if parser.parse_args().quick:
-        runs = [(layouts.SHORT, 64, [Tiles(128, 64, 1, 1), Tiles(64, 64, 4, 2)], 1)]
-    else:
-        runs = [(layouts.LONG, head_dim, CANDIDATES, 32) for head_dim in (128, 64, 256)]
-        # One binary serves every length, so short runs side by side fill Triton's cache for the timed ones.
-        with ProcessPoolExecutor(min(os.cpu_count() or 1, 12), multiprocessing.get_context("spawn")) as pool:
-            for _, head_dim, candidates, _ in runs:
-                for tiles in candidates:
-                    pool.submit(measure, layouts.SHORT, head_dim, [tiles], 1)
-    for run in runs:
-        for result in measure(*run):
-            print(json.dumps(vars(result)), flush=True)
+        return show(measure(layouts.SHORT, 64, [Tiles(128, 64, 1, 1), Tiles(64, 64, 4, 2)], 1))
+    with ProcessPoolExecutor(min(os.cpu_count() or 1, 14), multiprocessing.get_context("spawn")) as pool:
+        for head_dim in (128, 64, 256):
+            # One binary serves every length, so short runs side by side fill Triton's cache for the timed ones.
+            candidates = candidates_for(head_dim)
+            wait([pool.submit(measure, layouts.SHORT, head_dim, [tiles], 1) for tiles in candidates])
+            show(measure(layouts.LONG, head_dim, candidates, 32))
 
 
 if __name__ == "__main__":

@@ -80,23 +80,24 @@ class ImageSpans:
         return self.plan[:, planning.IMAGE].clone()
 
     def to(self, device: torch.device | str) -> ImageSpans:
-        """These spans on `device`. The copy is kept, so that a model's layers pay for it once."""
-        device = torch.device(device)
-        if device == self.device:
-            return self
-        if torch.compiler.is_compiling():
-            return self._from_plan(self.plan.to(device))
+        """As for a tensor: these spans themselves if they are on `device`, or else a copy there."""
+        plan = self.plan.to(device)
+        return self if plan is self.plan else self._from_plan(plan)
+
+    def plan_on(self, device: torch.device) -> Tensor:
+        """The plan for the kernels of `device`. A copy is kept, so that a model's layers pay for it once."""
+        if device == self.device or torch.compiler.is_compiling():
+            return self.plan.to(device)
         if device not in self._copies:
-            self._copies[device] = self._from_plan(self.plan.to(device))
+            self._copies[device] = self.plan.to(device)
         return self._copies[device]
 
     def copy_(self, other: ImageSpans) -> ImageSpans:
         """Take another layout of the same batch and length in place, so that a captured graph sees it."""
         if other.plan.shape != self.plan.shape:
             raise ValueError(f"other must have the same batch and length as {self}, got {other}")
-        self.plan.copy_(other.plan)
-        for copy in self._copies.values():
-            copy.copy_(other)
+        for plan in (self.plan, *self._copies.values()):
+            plan.copy_(other.plan)
         return self
 
     def __repr__(self) -> str:
@@ -110,7 +111,7 @@ class ImageSpans:
 
     def _hold(self, plan: Tensor) -> None:
         self.plan = plan
-        self._copies: dict[torch.device, ImageSpans] = {}
+        self._copies: dict[torch.device, Tensor] = {}
 
 
 # As a pytree, spans can be an input of an exported program.

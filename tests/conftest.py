@@ -1,6 +1,9 @@
 import importlib.util
+import multiprocessing
 import os
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -32,3 +35,12 @@ def photos():
 
     folder = Path(skimage.data.__file__).parent
     return {Path(name).stem: folder / name for name in ("chelsea.png", "coffee.png", "astronaut.png", "rocket.jpg")}
+
+
+@pytest.fixture(scope="module")
+def outside():
+    """Calls a function in a process where Triton's interpreter is off."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        with mock.patch.dict(os.environ, TRITON_INTERPRET="0"):
+            pool.submit(int).result()
+        yield lambda function, *args, **kwargs: pool.submit(function, *args, **kwargs).result()

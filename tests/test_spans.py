@@ -84,3 +84,13 @@ def test_copy_replaces_the_layout_in_place():
     assert spans.copy_(other).plan is plan and spans.image_ids.tolist() == [[-1, 0, 1]]
     with pytest.raises(ValueError, match="length=4"):
         spans.copy_(ImageSpans.from_lists([[]], 4))
+
+
+def test_a_moved_copy_is_independent_but_the_kernels_copy_follows():
+    elsewhere = torch.device("cpu", 0)  # Torch copies to it as to another device.
+    first, second = (ImageSpans.from_lists([[span]], 3) for span in [(0, 1), (1, 3)])
+    first.to(elsewhere).copy_(second)
+    kept = first.plan_on(elsewhere)
+    assert torch.equal(kept, first.plan) and not torch.equal(kept, second.plan)
+    first.copy_(second)
+    assert torch.equal(kept, second.plan)

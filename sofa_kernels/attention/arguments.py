@@ -21,7 +21,7 @@ def plan_of(spans: ImageSpans | None, device: torch.device) -> Tensor | None:
         return None
     if not isinstance(spans, ImageSpans):
         raise TypeError(f"spans must be an ImageSpans (see ImageSpans.from_lists) or None, got {type(spans).__name__}")
-    return spans.to(device).plan
+    return spans.plan_on(device)
 
 
 def sigma_tensor(sigma: PerRow, rows: int, device: torch.device) -> Tensor:

@@ -86,6 +86,6 @@ def _backward(ctx: Any, grad_out: Tensor, grad_lse: Tensor) -> tuple[Tensor | No
     return *grads, *[None] * (len(problem) + 1 - len(grads))
 
 
-_library.impl("attention", _run, "CompositeExplicitAutograd")
+_library.impl("attention", torch._disable_dynamo(_run), "CompositeExplicitAutograd")
 torch.library.register_fake("sofa_kernels::attention", _fake, lib=_library)
 torch.library.register_autograd("sofa_kernels::attention", _backward, setup_context=_save, lib=_library)

@@ -14,6 +14,7 @@ from ..checks import check_choice, check_device, check_integer, check_number, ch
 WITHIN = ("causal", "soft", "full")
 KERNEL_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 KERNEL_MAX_HEAD_DIM = 256
+ALIGNED_ELEMENTS = 8
 
 
 class Problem(NamedTuple):
@@ -111,7 +112,7 @@ class Problem(NamedTuple):
             batch, fields, length = self.plan.shape
             if (batch != rows and batch != 1) or fields != planning.FIELDS:
                 raise ValueError(f"spans has {batch} rows, but there are {rows} sequences")
-            if not self.packed and length != keys:
+            if length != keys and (not self.packed or length == 0):
                 raise ValueError(f"spans has length {length}, but k has {keys} keys")
         if self.key_mask is not None:
             _check_side_input("key_mask", self.key_mask, "batch, keys", torch.bool, device)
@@ -133,6 +134,12 @@ class Problem(NamedTuple):
             raise ValueError(f"cu_seqlens_q and cu_seqlens_k must both have sequences + 1 entries, got {sizes}")
         if self.q.shape[0] != 1 or self.key_mask is not None:
             raise ValueError(f"packed sequences take a batch of 1 and no key_mask, got q of {list(self.q.shape)}")
+
+
+def is_aligned(x: Tensor) -> bool:
+    """Whether every token of every head starts on a 16-byte boundary, as a GPU's wide loads need."""
+    batch, head, token, dim = x.stride()
+    return dim == 1 and (batch | head | token) % ALIGNED_ELEMENTS == 0 and x.data_ptr() % 16 == 0
 
 
 def check_qkv(q: Tensor, k: Tensor, v: Tensor) -> None:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from .problem import Problem
+from .problem import Problem, is_aligned
 
 _MAX_GRID = 65_535  # Torch's flash kernel puts the batch and the heads on CUDA's short grid axes.
 
@@ -18,7 +18,7 @@ def unavailable(problem: Problem, by_name: bool) -> str | None:
         return "torch aligns its causal mask with the first key, not the last"
     if q.is_cuda and max(q.shape[:2]) <= _MAX_GRID:
         params = torch.backends.cuda.SDPAParams(q, k, v, None, 0.0, _masks_future(problem), True)
-        fused = torch.backends.cuda.can_use_flash_attention(params)
+        fused = all(map(is_aligned, (q, k, v))) and torch.backends.cuda.can_use_flash_attention(params)
     else:
         fused = q.is_cpu and q.stride(3) == k.stride(3) == v.stride(3) == 1
     if not fused or problem.softmax_scale <= 0:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator
-from functools import cache, partial
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -16,7 +16,7 @@ from . import layouts
 from .attention_peers import Workload
 from .harness import Case, Contender, Settings
 from .layouts import Layout
-from .meters import Call, graphed
+from .meters import Call, Replay
 
 _CHECKED_ROWS = 48
 
@@ -33,6 +33,8 @@ def cases(settings: Settings) -> Iterator[Case]:
         varied = (layouts.SHORT, layouts.TYPICAL if on_cpu else layouts.LONG)
         others = [(layout, dtype, head_dim) for layout in varied for dtype in dtypes for head_dim in (64, 128)]
         chosen += [other for other in others if other not in chosen]
+    if not on_cpu:  # The targets are for long prompts, so a run that is cut short should have those.
+        chosen.sort(key=lambda entry: not 8000 < entry[0].length < 40_000)
     for layout, dtype, head_dim in chosen:
         yield case(layout, dtype, head_dim, settings)
 
@@ -53,8 +55,8 @@ def case(layout: Layout, dtype: torch.dtype, head_dim: int, settings: Settings) 
         if settings.device.type != "cuda":
             return everyone
         # Replayed graphs compare kernels, and forgive the peers that need many launches.
-        replayed = [dataclasses.replace(one, prepare=partial(_replayed, one.prepare)) for one in everyone]
-        return [*replayed, dataclasses.replace(ranked[0], name="sofa_attention, eager")]
+        graphs = [dataclasses.replace(one, prepare=partial(Replay, one.prepare)) for one in everyone]
+        return [*graphs, dataclasses.replace(ranked[0], name="sofa_attention, eager")]
 
     name = f"attention {layout.name}, {layout.length} tokens, {heads} heads, D{head_dim}, {str(dtype)[6:]}"
     return Case(name, contenders, flops=flops_a_pair * layout.visible_pairs(), dtype=dtype)
@@ -87,6 +89,7 @@ def _peers(work: Workload, quick: bool) -> dict[str, Callable[[], Call]]:
     two_call = partial(peers.two_call, work, compile_merge=on_gpu and not quick)
     found: dict[str, Callable[[], Call]] = {"two-call, torch flash": partial(two_call, peers.torch_flash)}
     if on_gpu:
+        found["two-call, torch varlen flash"] = partial(two_call, peers.torch_flash, one_launch=True)
         found["two-call, cuDNN"] = partial(two_call, peers.cudnn)
         found["two-call, flash-attn 2"] = lambda: two_call(peers.flash_attn("flash_attn"))
         found["two-call, flash-attn 3"] = lambda: two_call(peers.flash_attn("flash_attn_interface"))
@@ -97,10 +100,3 @@ def _peers(work: Workload, quick: bool) -> dict[str, Callable[[], Call]]:
         torch.compiler.reset()  # Each case compiles for its own shape.
         found["FlexAttention, compiled"] = partial(peers.flex, work)
     return found
-
-
-def _replayed(prepare: Callable[[], Call]) -> Call:
-    """Capture on the first call, so that compiling counts as that call's time and not as preparation."""
-    call = prepare()
-    replay = cache(lambda: graphed(call))
-    return lambda: replay()()

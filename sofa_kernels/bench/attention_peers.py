@@ -3,6 +3,8 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -42,6 +44,8 @@ def dense_bias(work: Workload, backend: SDPBackend) -> Call:
     bytes_a_pair = q.element_size() + (12 * q.shape[1] if backend == SDPBackend.MATH else 0)
     if (needed := len(q) * length**2 * bytes_a_pair) > _MAX_DENSE_BYTES.get(q.device.type, 2**31):
         raise Missing(f"it would need {needed / 2**30:.0f} GiB")
+    if length**2 >= 2**31:
+        raise Missing("torch's kernels index a bias with 32 bits")
     # Aligned rows spare the memory-efficient kernel a padded copy on every call.
     bias = q.new_empty(len(q), 1, length, -(-length // 16) * 16 if q.is_cuda else length)[..., :length]
     image_ids = work.layout.spans(q.device).image_ids
@@ -77,25 +81,49 @@ def flex(work: Workload) -> Call:
     return lambda: attend(q, work.k, work.v, weigh, block_mask)
 
 
-def two_call(work: Workload, kernel: Kernel, compile_merge: bool) -> Call:
+def two_call(work: Workload, kernel: Kernel, compile_merge: bool, one_launch: bool = False) -> Call:
     """Causal attention, then each image against the later image keys, merged through their log-sum-exps."""
-    rows = []
-    for row, (ids, pad) in enumerate(zip(work.layout.spans(work.q.device).image_ids, work.layout.pads, strict=True)):
-        packed = (ids[pad:] >= 0).nonzero().flatten()
-        rows.append((slice(row, row + 1), pad, packed, ids[pad:][packed].bincount().cumsum(0).tolist()))
     merge = torch.compile(_merge, dynamic=True) if compile_merge else _merge
 
-    def attend_row(row: slice, pad: int, packed: Tensor, ends: list[int]) -> Tensor:
-        q, k, v = (x[row, :, pad:] for x in (work.q, work.k, work.v))
-        out, lse = kernel(q, k, v, True)
-        q, k, v = (x.index_select(2, packed) for x in (q, k, v))
-        bounds = zip([0, *ends], ends[:-1], strict=False)
-        later = [kernel(q[:, :, start:end], k[:, :, end:], v[:, :, end:], False) for start, end in bounds]
-        later_out, later_lse = (torch.cat(parts, 2) for parts in zip(*later, strict=True))
-        merge(out, lse, later_out, later_lse, packed[: ends[-2]], math.log(work.sigma))
-        return torch.nn.functional.pad(out, (0, 0, pad, 0)) if pad else out
+    def prepare_row(row: int, image_ids: Tensor, pad: int) -> Call:
+        packed = (image_ids[pad:] >= 0).nonzero().flatten()
+        ends = image_ids[pad:][packed].bincount().cumsum(0).tolist()
+        look_ahead = _all_images(ends, packed.device) if one_launch else partial(_each_image, kernel, ends)
 
-    return lambda: torch.cat([attend_row(*row) for row in rows]) if len(rows) > 1 else attend_row(*rows[0])
+        def call() -> Tensor:
+            q, k, v = (x[row : row + 1, :, pad:] for x in (work.q, work.k, work.v))
+            out, lse = kernel(q, k, v, True)
+            looking = packed[: ends[-2]]
+            later = look_ahead(q.index_select(2, looking), k.index_select(2, packed), v.index_select(2, packed))
+            merge(out, lse, *later, looking, math.log(work.sigma))
+            return torch.nn.functional.pad(out, (0, 0, pad, 0)) if pad else out
+
+        return call
+
+    image_ids = work.layout.spans(work.q.device).image_ids
+    rows = [prepare_row(row, image_ids[row], pad) for row, pad in enumerate(work.layout.pads)]
+    return rows[0] if len(rows) == 1 else lambda: torch.cat([call() for call in rows])
+
+
+def _each_image(kernel: Kernel, ends: list[int], q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    parts = [kernel(q[:, :, a:b], k[:, :, b:], v[:, :, b:], False) for a, b in pairwise([0, *ends[:-1]])]
+    return torch.cat([out for out, _ in parts], 2), torch.cat([lse for _, lse in parts], 2)
+
+
+def _all_images(ends: list[int], device: torch.device) -> Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]:
+    """One launch of torch's variable-length flash kernel, whose key ranges may overlap. Small images need it."""
+    q_starts, k_starts = (torch.tensor(x, dtype=torch.int32, device=device) for x in ([0, *ends[:-1]], ends))
+    k_lengths = ends[-1] - k_starts[:-1]
+    longest = max(b - a for a, b in pairwise([0, *ends])), ends[-1] - ends[0]
+
+    def look_ahead(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        q, k, v = (x[0].transpose(0, 1) for x in (q, k, v))
+        out, lse = torch.ops.aten._flash_attention_forward(
+            q, k, v, q_starts, k_starts, *longest, 0.0, False, False, seqused_k=k_lengths
+        )[:2]
+        return out.transpose(0, 1)[None], lse[None]
+
+    return look_ahead
 
 
 def torch_flash(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> tuple[Tensor, Tensor]:

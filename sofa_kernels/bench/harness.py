@@ -10,7 +10,7 @@ from typing import Any, Literal
 import torch
 
 from . import ceilings
-from .meters import Call, peak_memory, time_calls, time_once
+from .meters import Call, Replay, peak_memory, time_calls, time_once
 
 Role = Literal["ours", "peer", "scale"]
 
@@ -119,9 +119,10 @@ def _sample(calls: list[Call], results: list[Result], settings: Settings) -> lis
     estimates = []
     for call, result in zip(calls, results, strict=True):
         with peak_memory(settings.device) as peak:
-            estimates.append(time_calls(call, 1, settings.device))
+            # A replay allocates nothing, so its memory is that of the call that it captured.
+            estimates.append(time_calls(call.eager if isinstance(call, Replay) else call, 1, settings.device))
         result.peak_bytes = peak.bytes
-        if estimates[-1] < budget / _MAX_ROUNDS:
+        if estimates[-1] < budget / _MAX_ROUNDS or isinstance(call, Replay):
             estimates[-1] = time_calls(call, 3, settings.device)
     samples = [[estimate] if estimate > _LONG_CALL_SECONDS else [] for estimate in estimates]
     spent = [sum(seconds) for seconds in samples]

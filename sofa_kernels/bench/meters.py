@@ -48,18 +48,24 @@ def time_once(call: Call, device: torch.device) -> tuple[Any, float]:
     return returned[0], seconds
 
 
-def graphed(call: Call) -> Call:
-    """`call` as a CUDA graph replay, which takes the host out of the time."""
-    call()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        result = call()
+class Replay:
+    """A prepared call as a CUDA graph replay, which takes the host out of the time.
 
-    def replay(_inputs: Call = call) -> Any:  # The default keeps the captured tensors alive.
-        graph.replay()
-        return result
+    It is captured on the first call, so that compiling counts as that call's time and not as preparation.
+    """
 
-    return replay
+    def __init__(self, prepare: Callable[[], Call]) -> None:
+        self.eager = prepare()
+        self._graph: torch.cuda.CUDAGraph | None = None
+
+    def __call__(self) -> Any:
+        if self._graph is None:
+            self.eager()
+            self._graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(self._graph):
+                self._result = self.eager()
+        self._graph.replay()
+        return self._result
 
 
 @contextlib.contextmanager

@@ -40,6 +40,8 @@ def run(arguments: argparse.Namespace) -> int:
         dtype=arguments.dtype and getattr(torch, arguments.dtype),
         seconds=arguments.seconds,
     )
+    if settings.device.type == "cuda" and settings.device.index is not None:
+        torch.cuda.set_device(settings.device)  # Graphs are captured on the current device.
     machine = describe(settings.device)
     results: list[harness.Result] = []
     for case in bench.cases(arguments.suites or bench.DEFAULT_SUITES, settings):

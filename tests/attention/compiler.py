@@ -1,21 +1,16 @@
-"""Compiles the Triton kernels for a GPU that is not there, and reads the machine code.
-
-Triton's interpreter must be off, so tests call these functions in a process of their own.
-"""
+"""Compiles the attention kernel for a GPU that is not there, and reads its machine code."""
 
 import re
-import subprocess
-import tempfile
 from dataclasses import dataclass
-from types import SimpleNamespace
 
 import torch
-import triton
-from triton.backends.compiler import GPUTarget
 
 import sofa_kernels as sk
 from sofa_kernels.attention.gpu import tiles as tile_table
+from sofa_kernels.attention.gpu.launch import launch
 from sofa_kernels.attention.problem import Problem
+
+from ..triton_targets import compiled_for, cuobjdump
 
 
 @dataclass
@@ -28,25 +23,8 @@ class Binary:
 
 
 def launch_for(architecture, problem, tiles=None):
-    """Go through the real launch code, compiling each kernel in place of running it."""
-    from sofa_kernels.attention.gpu.launch import launch
-
-    if architecture.startswith("gfx"):
-        target = GPUTarget("hip", architecture, 64)
-    else:
-        target = GPUTarget("cuda", int(architecture.removeprefix("sm_")), 32)
-    triton.runtime.driver.set_active(
-        SimpleNamespace(
-            get_current_target=lambda: target, get_current_device=lambda: architecture, get_current_stream=lambda _: 0
-        )
-    )
-    kernels, run = [], triton.JITFunction.run
-    triton.JITFunction.run = lambda *args, **kwargs: kernels.append(run(*args, **kwargs | {"warmup": True}))
-    try:
-        launch(problem, tiles or tile_table.choose(architecture, problem.q.dtype, problem.q.shape[3]))
-    finally:
-        triton.JITFunction.run = run
-    return kernels
+    tiles = tiles or tile_table.choose(architecture, problem.q.dtype, problem.q.shape[3])
+    return compiled_for(architecture, lambda: launch(problem, tiles))
 
 
 def example(dtype, head_dim, length=300, images=2, sigma=0.5, padded=False, packed=False, plain=False, **options):
@@ -61,9 +39,9 @@ def compile_attention(architecture, dtype, head_dim, tiles=None, **options):
     kernel = launch_for(architecture, example(dtype, head_dim, **options), tiles)[-1]
     binary = Binary(kernel.metadata.shared, kernel.asm["ttir"])
     if "cubin" in kernel.asm:
-        usage = _cuobjdump(kernel, "--dump-resource-usage")
+        usage = cuobjdump(kernel, "--dump-resource-usage")
         binary.registers, binary.stack_bytes = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
-        binary.loops = _matrix_loops(_cuobjdump(kernel, "--dump-sass"))
+        binary.loops = _matrix_loops(cuobjdump(kernel, "--dump-sass"))
     return binary
 
 
@@ -75,15 +53,6 @@ def count_variants(architecture):
         problem = example(torch.float16, 72, length=1 + n, images=1 + n % 20, padded=True, **numbers)
         hashes |= {kernel.hash for kernel in launch_for(architecture, problem)}
     return len(hashes)
-
-
-def _cuobjdump(kernel, flag):
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(kernel.asm["cubin"])
-        file.flush()
-        return subprocess.check_output(
-            [triton.knobs.nvidia.cuobjdump.path, flag, file.name], text=True, stderr=subprocess.DEVNULL
-        )
 
 
 def _matrix_loops(sass):

@@ -1,25 +1,11 @@
 """The tile table, compiled for real GPUs on a machine that needs none."""
 
-import multiprocessing
-import os
-from concurrent.futures import ProcessPoolExecutor
-from unittest import mock
-
 import pytest
 import torch
 
 from sofa_kernels.attention.gpu.tiles import HEAD_DIMS, SHARED_MEMORY_KIB
 
 compiler = pytest.importorskip("tests.attention.compiler")
-
-
-@pytest.fixture(scope="module")
-def outside():
-    """Calls a function in a process where the interpreter is off."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        with mock.patch.dict(os.environ, TRITON_INTERPRET="0"):
-            pool.submit(int).result()
-        yield lambda function, *args, **kwargs: pool.submit(function, *args, **kwargs).result()
 
 
 @pytest.mark.slow

@@ -13,7 +13,7 @@ from sofa_kernels import plan as planning
 from sofa_kernels.attention import backends
 from sofa_kernels.attention.problem import Problem
 
-from .support import CPU, DTYPES, GPU, TRITON, check, device_of, every_backend, inputs
+from .support import CPU, DTYPES, GPU, TRITON, assert_as_good, check, device_of, every_backend, inputs, reference
 
 WITHIN = ["causal", "soft", "full"]
 
@@ -55,7 +55,7 @@ def test_padding_never_comes_back(backend, within):
 
 @every_backend
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("size", [30.0, 3000.0, 60000.0])
+@pytest.mark.parametrize("size", [32.0, 3000.0, 60000.0])
 @pytest.mark.parametrize("sign", [1, -1])
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # The interpreter reports the overflow that the kernel repairs.
 def test_extreme_scores(backend, dtype, size, sign):
@@ -144,6 +144,13 @@ def test_views(backend, view):
 
     torch.testing.assert_close(run(*views), run(*copies))
     assert all(map(torch.equal, views, copies))
+
+
+@pytest.mark.parametrize("view", [strided, unaligned, sliced, reversed_dims, token_major, expanded])
+def test_views_where_auto_may_pick_torch(view):
+    q, k, v = map(view, inputs("auto", 33, batch=2, heads=2, head_dim=64, dtype=torch.float16))
+    exact, plain = (reference(q, k, v, None, dtype=dtype)[0] for dtype in (torch.float64, q.dtype))
+    assert_as_good(sk.sofa_attention(q, k, v, None), plain, exact)
 
 
 @pytest.mark.parametrize("backend", [TRITON, "portable"])

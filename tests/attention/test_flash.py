@@ -121,6 +121,7 @@ def test_bad_packing_raises_on_the_cpu_and_gives_nan_on_a_device(backend, cuts, 
         {"block_table": torch.ones(1, 1)},
         {"window_size": (2, 2)},
         {"softcap": -1.0},
+        {"spans": sk.ImageSpans.from_lists([[]], 0), "causal": True},
         {"spans": sk.ImageSpans.from_lists([[]], 4)},
     ],
 )

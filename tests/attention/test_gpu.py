@@ -25,6 +25,13 @@ def test_a_long_prompt_matches_the_reference_and_repeats_bit_for_bit(dtype, head
     assert all(torch.equal(sk.sofa_attention(q, k, v, spans, backend="triton"), first) for _ in range(20))
 
 
+def test_under_the_sanitizer():
+    """Small enough for compute-sanitizer, with clear, masked and ragged tiles in both walks."""
+    q, k, v = inputs("triton", 777, heads=2, head_dim=128, dtype=torch.float16)
+    for key_mask in (None, torch.arange(777, device="cuda")[None] >= 5):
+        check("triton", q, k, v, layout(0, 777), key_mask=key_mask)
+
+
 def test_graph_replay_sees_new_inputs_spans_and_sigma():
     q, k, v = inputs("triton", 900, heads=2, head_dim=64, dtype=torch.float16)
     spans, sigma = layout(0, 900), torch.tensor([0.5], device="cuda")

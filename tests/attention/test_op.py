@@ -5,6 +5,7 @@ import io
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.autograd import forward_ad
 
 import sofa_kernels as sk
 from sofa_kernels.attention.problem import Problem
@@ -119,6 +120,12 @@ def test_a_second_derivative_raises():
         grad.sum().backward()
 
 
+def test_forward_mode_raises():
+    q = torch.randn(1, 1, 6, 4)
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
+        sk.sofa_attention(forward_ad.make_dual(q, q), q, q, two_images(6))
+
+
 @every_backend
 def test_autocast(backend):
     q, k, v = inputs(backend, 12)
@@ -130,3 +137,13 @@ def test_autocast(backend):
 def test_meta_tensors():
     q = torch.empty(2, 4, 12, 16, device="meta")
     assert sk.sofa_attention(q, q, q, two_images(12)).shape == q.shape
+
+
+@every_backend
+def test_a_compiled_function_still_works_after_an_error(backend):
+    compiled = torch.compile(sk.sofa_attention, backend="eager")
+    with pytest.raises(ValueError, match="sigma"):
+        compiled(*inputs(backend, 9), two_images(9), 1.5, backend=backend)
+    for length in (9, 12):
+        arguments = (*inputs(backend, length), two_images(length), 0.5)
+        assert torch.equal(compiled(*arguments, backend=backend), sk.sofa_attention(*arguments, backend=backend))

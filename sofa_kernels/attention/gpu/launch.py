@@ -5,13 +5,11 @@ import triton
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..problem import Problem
+from ..problem import ALIGNED_ELEMENTS, Problem, is_aligned
 from .kernel import attention_kernel
-from .layout import STRIDE_UNIT
 from .prepare import pack_images_kernel, real_keys_kernel
 from .tiles import Tiles
 
-_UNIT = STRIDE_UNIT.value
 _NO_WINDOW = 2**31 - 1
 _MAX_PROGRAMS = 2**31 - 1
 _MAX_TOKEN_STRIDE = 2**31 // 512  # Keeps the offsets inside any tile within 32 bits.
@@ -80,18 +78,17 @@ def _attend(problem: Problem, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse:
 
 
 def _aligned(x: Tensor) -> Tensor:
-    """`x` itself if every token starts on a 16-byte boundary, as prefetching needs. Otherwise a copy that does."""
-    if spare := -x.shape[3] % _UNIT:
-        return pad(x, (0, spare)).contiguous()
-    batch, head, token, dim = x.stride()
-    if dim == 1 and (batch | head | token) % _UNIT == 0 and token <= _MAX_TOKEN_STRIDE and x.data_ptr() % 16 == 0:
+    """`x` itself if the kernel can prefetch from it, or else a copy that it can."""
+    if spare := -x.shape[3] % ALIGNED_ELEMENTS:
+        x = pad(x, (0, spare))
+    if is_aligned(x) and x.stride(2) <= _MAX_TOKEN_STRIDE:
         return x
     return x.clone(memory_format=torch.contiguous_format)
 
 
 def _strided(x: Tensor) -> tuple[Tensor, int, int, int]:
     batch, head, token, _ = x.stride()
-    return x, batch // _UNIT, head // _UNIT, token // _UNIT
+    return x, batch // ALIGNED_ELEMENTS, head // ALIGNED_ELEMENTS, token // ALIGNED_ELEMENTS
 
 
 def _by_row(x: Tensor | None) -> tuple[Tensor | None, int]:

@@ -5,9 +5,11 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from ..problem import ALIGNED_ELEMENTS
+
 # The host passes strides in units of this many elements. Multiplying them out here proves 16-byte alignment to the
 # compiler, with no variant compiled for each stride's divisibility.
-STRIDE_UNIT = tl.constexpr(8)
+STRIDE_UNIT = tl.constexpr(ALIGNED_ELEMENTS)
 
 
 class Tokens(NamedTuple):
