@@ -40,7 +40,7 @@ def _contenders(
     def runner() -> Runner:
         return Runner(model, processor, max_new_tokens=_NEW_TOKENS, progress=False)
 
-    runner().reply(photos[:1], "Warm up.", sofa={"sigma": 0.5})
+    tune(runner(), [Example(photos[:1] * 2, "Is this a warm-up?", "yes")], sigmas=[0.5])
     first: list[Replies] = []
 
     def agree(replies: Replies) -> None:

@@ -48,13 +48,16 @@ def decode(
     stop: Collection[int],
     seed: int,
 ) -> list[list[int]]:
-    """Each setting's tokens. `streams`, which are used up, are one prompt and then its references."""
+    """Each setting's tokens. `streams`, which are used up, are the prompt and then its references.
+
+    They have one row, from which every setting starts, or a row for each setting.
+    """
     device = streams[0].logits.device
     generator = torch.Generator(device).manual_seed(seed)
     alpha, beta = (contrast.alpha, contrast.beta) if contrast else (0.0, 0.0)
     rules = {name: torch.tensor([vars(s)[name] for s in settings], device=device) for name in vars(GREEDY)}
     drawn: list[list[int]] = [[] for _ in settings]
-    row_of = dict.fromkeys(range(len(settings)), 0)  # For each unfinished setting, its row in the streams.
+    row_of = {index: index % len(streams[0].logits) for index in range(len(settings))}  # Unfinished settings only.
     for step in range(1, max_new_tokens + 1):
         logits, *references = (stream.logits[list(row_of.values())] for stream in streams)
         live: dict[str, Any] = {name: values[list(row_of)] for name, values in rules.items()}

@@ -6,14 +6,21 @@ import random
 from collections.abc import Sequence
 from pathlib import Path
 
+import torch
+
 from ..checks import check_integer, check_number
 from ..hf import IMAGE_MARK
+from .decoding import GREEDY
 from .examples import Example, sample
 from .report import Chart, Report, Row
-from .runner import Runner
+from .runner import Runner, batched
 from .statistics import gain, share
 
 SIGMAS = (0.0, 0.25, 0.5, 0.75, 1.0)
+_BATCH_TOKENS = 8192  # A batch needs no more memory than one prompt of this length.
+
+Variant = tuple[tuple[int, ...], float]
+"""An order of an example's images, and a sigma."""
 
 
 def tune(
@@ -30,9 +37,9 @@ def tune(
     if not usable:
         raise ValueError("every example has one image, and sigma acts only between images")
     chosen = sample(usable, limit, seed)
-    predictions = [
-        _predict(runner, example, example.images, sigma) for example in runner.track(chosen, "tune") for sigma in sigmas
-    ]
+    predictions = []
+    for example in runner.track(chosen, "tune"):
+        predictions += _predict(runner, example, [(tuple(range(len(example.images))), sigma) for sigma in sigmas])
     by_sigma = {sigma: predictions[index :: len(sigmas)] for index, sigma in enumerate(sigmas)}
     hits = {sigma: _hits(rows) for sigma, rows in by_sigma.items()}
     table = [
@@ -76,9 +83,9 @@ def robustness(
     predictions = []
     for example in runner.track(chosen, "robustness"):
         rng = random.Random(runner.seed_for(seed, example.images, example.text))
-        for number, order in enumerate(distinct_orders(len(example.images), orders, rng), 1):
-            images = [example.images[index] for index in order]
-            predictions += [{**_predict(runner, example, images, sigma), "order": number} for sigma in sigmas]
+        variants = list(itertools.product(distinct_orders(len(example.images), orders, rng), sigmas))
+        rows = _predict(runner, example, variants)
+        predictions += [{**row, "order": index // len(sigmas) + 1} for index, row in enumerate(rows)]
 
     spread, by_order, baseline = [], [], None
     for sigma in sigmas:
@@ -126,9 +133,24 @@ def _checked(sigmas: Sequence[float]) -> list[float]:
     return sorted(set(map(float, sigmas)))
 
 
-def _predict(runner: Runner, example: Example, images: Sequence[Path], sigma: float) -> Row:
-    [reply] = runner.reply(images, runner.prompt(example), sofa={"sigma": sigma} if sigma else None)
-    return {**example.grade(reply), "sigma": sigma}
+def _predict(runner: Runner, example: Example, variants: list[Variant]) -> list[Row]:
+    text, distinct = runner.prompt(example), list(dict.fromkeys(variants))
+    request = ["orders", text, distinct, runner.max_new_tokens]
+    replies = runner.remember(example.images, request, lambda: _reply(runner, example.images, text, distinct))
+    return [{**example.grade(replies[distinct.index(variant)]), "sigma": variant[1]} for variant in variants]
+
+
+def _reply(runner: Runner, images: Sequence[Path], text: str, variants: list[Variant]) -> list[str]:
+    """The variants of one prompt are of one length, so they run as a batch with no padding and a sigma for each row."""
+    prompts = ((runner.inputs([images[i] for i in order], text), sigma) for order, sigma in variants)
+    replies = []
+    for length, alike in itertools.groupby(prompts, key=lambda prompt: prompt[0]["input_ids"].shape[1]):
+        for rows in batched(alike, max(1, _BATCH_TOKENS // length)):
+            inputs, sigmas = zip(*rows, strict=True)
+            batch = {name: torch.cat([row[name] for row in inputs]) for name in inputs[0]}
+            stream = runner.prefill(batch, {"sigma": torch.tensor(sigmas)} if any(sigmas) else None)
+            replies += runner.finish([stream], runner.max_new_tokens, [GREEDY] * len(rows))
+    return replies
 
 
 def _hits(predictions: list[Row]) -> list[bool]:

@@ -1,9 +1,10 @@
 """The one place where measurements meet the model: prompts in, replies out, and nothing computed twice."""
 
 import hashlib
+import itertools
 import os
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from functools import cached_property
 from pathlib import Path
@@ -88,7 +89,6 @@ class Runner:
         images: Sequence[Path],
         text: str,
         *,
-        sofa: Sofa = None,
         settings: Sequence[Setting] = (GREEDY,),
         contrast: Contrast | None = None,
         seed: int = 0,
@@ -98,10 +98,10 @@ class Runner:
         def compute() -> list[str]:
             inputs = self.inputs(images, text)
             references = self.references(inputs, contrast, self.seed_for(seed, images)) if contrast else []
-            streams = [self.prefill(batch, sofa) for batch in (inputs, *references)]
+            streams = [self.prefill(batch) for batch in (inputs, *references)]
             return self.finish(streams, self.max_new_tokens, settings, contrast, self.seed_for(seed, images, text))
 
-        return self.remember(images, ["reply", text, sofa, settings, contrast, seed, self.max_new_tokens], compute)
+        return self.remember(images, ["reply", text, settings, contrast, seed, self.max_new_tokens], compute)
 
     # The steps of `reply`, for measurements that arrange them otherwise inside `remember`.
 
@@ -163,6 +163,12 @@ class Runner:
             self.processor.chat_template,
             tokenizer.get_vocab(),
         )
+
+
+def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
+    """`itertools.batched`, which Python 3.11 lacks."""
+    remaining = iter(items)
+    return iter(lambda: list(itertools.islice(remaining, size)), [])
 
 
 def _contents(images: Sequence[Path]) -> list[str]:

@@ -43,10 +43,10 @@ def test_every_measurement(family, pictures, tmp_path):
     runner = Runner(model, processor_for(family), store=tmp_path / "store", max_new_tokens=3, progress=False)
     singles = [Example((picture,), "Is it?", "yes", source=picture) for picture in pictures[:2]]
 
-    tuned = tune(runner, [Example(tuple(pictures[:3]), "Is it?", "yes")], sigmas=[1]).predictions
+    tuned = tune(runner, [Example(tuple(pictures[:3]), "Is it?", "yes")], sigmas=[0, 1]).predictions
     asked = pqa(runner, singles, sizes=[2], shuffles=0, sigma=1, one_at_a_time=True).predictions[-2:]
     with hf.enable_sofa(model, 1):
-        assert tuned[0]["reply"] == generate(runner, pictures[:3], runner.prompt(singles[0]))
+        assert tuned[1]["reply"] == generate(runner, pictures[:3], runner.prompt(singles[0]))
         for row in asked:
             text = f"Image 1: <image>\nImage 2: <image>\nNow look only at image {row['position']}. "
             assert row["reply"] == generate(runner, [r["source"] for r in asked], text + runner.prompt(singles[0]))

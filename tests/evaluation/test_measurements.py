@@ -27,8 +27,8 @@ def values(rows, column):
 
 
 def test_tune_picks_the_smallest_of_the_best_sigmas(smolvlm, pictures):
-    def script(shown, _, text, sofa, *rest):
-        return ["Yes." if sofa and sofa["sigma"] >= 0.5 else "No." if shown[0] % 2 else "Hm."]
+    def script(shown, _, text, variants, *rest):
+        return ["Yes." if sigma >= 0.5 else "No." if shown[0] % 2 else "Hm." for _, sigma in variants]
 
     examples = [Example((pictures[i % 8], pictures[0]), f"Q{i}?", "yes") for i in range(40)]
     report = tune(Scripted(smolvlm, script), [*examples, Example((pictures[0],), "Q?", "yes")])
@@ -40,8 +40,8 @@ def test_tune_picks_the_smallest_of_the_best_sigmas(smolvlm, pictures):
 
 
 def test_robustness_of_a_model_that_reads_only_the_last_image(smolvlm, pictures):
-    def script(shown, _, text, sofa, *rest):
-        return ["yes" if 0 in (shown if sofa else shown[-1:]) else "no"]
+    def script(shown, _, text, variants, *rest):
+        return ["yes" if 0 in (shown if sigma else [shown[order[-1]]]) else "no" for order, sigma in variants]
 
     pairs = [((1, 0), "yes"), ((2, 0), "yes"), ((0, 3), "yes"), ((4, 5), "no")]
     examples = [Example(tuple(pictures[i] for i in pair), "Is 0 there?", answer) for pair, answer in pairs]
@@ -130,7 +130,7 @@ def test_sweep_reports_on_examples_that_it_did_not_choose_on(smolvlm, pictures):
     splits = sweep(Scripted(smolvlm, lambda *request: ["yes"] * 50), examples).predictions[::50]
     assert [row["split"] for row in splits[::2]] == [row["split"] for row in splits[1::2]]
 
-    def script(shown, _, text, sofa, settings, *rest):
+    def script(shown, _, text, settings, *rest):
         right = "top_k=5" if splits[2 * shown[0]]["split"] == "choose" else "top_p=0.3"
         return ["yes" if setting == SETTINGS[right] else "no" for setting in settings]
 

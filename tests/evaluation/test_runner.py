@@ -3,12 +3,13 @@
 import copy
 import math
 import shutil
+from itertools import permutations
 
 import pytest
 import torch
 
 from sofa_kernels import hf
-from sofa_kernels.evaluation import Contrast, Example, Runner, pope, positions, pqa, robustness, sweep, tune
+from sofa_kernels.evaluation import Contrast, Example, Runner, orders, pope, positions, pqa, robustness, sweep, tune
 from sofa_kernels.evaluation.decoding import GREEDY, Setting, decode
 
 from ..hf.tiny import tiny_inputs, tiny_model
@@ -37,6 +38,21 @@ def test_tune_replies_as_generate_does(runner, pictures):
             expected.append(generate(runner, example.images, runner.prompt(example)))
     assert [row["reply"] for row in tune(runner, [example]).predictions] == expected
     assert len(set(expected)) > 1
+
+
+@pytest.mark.parametrize("batches", [[12], [5, 5, 2]])
+def test_robustness_replies_as_generate_does(runner, pictures, calls, monkeypatch, batches):
+    example = Example(tuple(pictures[:3]), "Is there a cat?", "yes")
+    length = runner.inputs(example.images, runner.prompt(example))["input_ids"].shape[1]
+    monkeypatch.setattr(orders, "_BATCH_TOKENS", batches[0] * length + length - 1)
+    predictions = robustness(runner, [example], sigmas=[0, 1], orders=7).predictions
+    assert [rows for rows, tokens in calls if tokens > 1] == batches
+    assert [row["reply"] for row in predictions[12:]] == [row["reply"] for row in predictions[:2]]
+    for sigma in (0, 1):
+        with hf.enable_sofa(runner.model, sigma):
+            expected = [generate(runner, order, runner.prompt(example)) for order in permutations(example.images)]
+        replies = [row["reply"] for row in predictions[sigma:12:2]]
+        assert replies[0] == expected[0] and sorted(replies) == sorted(expected)
 
 
 @pytest.mark.parametrize("reference", ["none", "both", "zeros"])

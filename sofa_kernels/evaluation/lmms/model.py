@@ -11,6 +11,7 @@ from tqdm.auto import tqdm
 from ... import hf
 from ...checks import check_integer, check_number
 from ..decoding import Contrast
+from ..runner import batched
 from .chats import chat_for
 
 _PASSED_ON = ("max_new_tokens", "min_new_tokens", "num_beams", "repetition_penalty", "length_penalty")
@@ -63,7 +64,7 @@ class SofaKernels(lmms):
         replies = []
         with tqdm(total=len(requests), desc="sofa_kernels", disable=self.rank != 0) as progress:
             for options, group in itertools.groupby((request.args for request in requests), key=lambda args: args[2]):
-                while batch := list(itertools.islice(group, int(self.batch_size))):
+                for batch in batched(group, int(self.batch_size)):
                     chats = [
                         chat_for(to_messages.__self__, split, doc_id, *self._shots)
                         for _, to_messages, _, doc_id, _, split in batch
