@@ -48,4 +48,22 @@ void parallel_for(int64_t tasks, int threads, Body&& body) {
 #endif
 }
 
+// Calls first(task) for every task, and then second(task) for every task, on the thread whose cache holds that task's
+// data. Neither may throw.
+template <class First, class Second>
+void parallel_twice(int64_t tasks, [[maybe_unused]] int threads, First&& first, Second&& second) {
+#ifdef _OPENMP
+#pragma omp parallel num_threads(worker_count(INT32_MAX, threads))
+  {
+#pragma omp for schedule(static)
+    for (int64_t task = 0; task < tasks; ++task) first(task);
+#pragma omp for schedule(static) nowait
+    for (int64_t task = 0; task < tasks; ++task) second(task);
+  }
+#else
+  for (int64_t task = 0; task < tasks; ++task) first(task);
+  for (int64_t task = 0; task < tasks; ++task) second(task);
+#endif
+}
+
 }  // namespace sofa

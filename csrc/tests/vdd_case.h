@@ -109,7 +109,8 @@ struct Case {
 
   sofa_vdd_contrast contrast() const {
     const sofa_vdd_matrix second = inputs.size() > 2 ? inputs[2].view() : sofa_vdd_matrix{};
-    return {batch, vocab, inputs[0].view(), {inputs[1].view(), second}, {alpha[0], alpha.rows()}, {beta[0], beta.rows()}};
+    return {
+        batch, vocab, inputs[0].view(), {inputs[1].view(), second}, {alpha[0], alpha.rows()}, {beta[0], beta.rows()}};
   }
 
   sofa_vdd_sampling sampling() const {
@@ -126,7 +127,8 @@ struct Case {
       for (int token = 0; token < vocab; ++token) {
         const uint32_t bits = random();
         const float noise = (int(bits & 1023) + int(bits >> 10 & 1023) + int(bits >> 20 & 1023) - 1535) / 512.0f;
-        const float values[] = {4 * noise, noise, std::trunc(noise), 0, 9.0f * token / vocab, is_logits ? -INFINITY : 0};
+        const float values[] = {
+            4 * noise, noise, std::trunc(noise), 0, 9.0f * token / vocab, is_logits ? -INFINITY : 0};
         matrix.set(row, token, base ? base + values[kind] : values[kind]);
       }
       const auto place = [&] { return random.pick({0, vocab - 1, random.between(0, vocab - 1)}); };

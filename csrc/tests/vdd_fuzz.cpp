@@ -55,7 +55,8 @@ void check_token(const Case& c, int row, const Matrix& scores, int64_t token) {
     order.pop_back();
   }
   std::vector<double> weights;
-  for (const auto& entry : order) weights.push_back(std::exp((double(order[0].first) - entry.first) / c.temperature[row]));
+  for (const auto& entry : order)
+    weights.push_back(std::exp((double(order[0].first) - entry.first) / c.temperature[row]));
   const double total = std::accumulate(weights.begin(), weights.end(), 0.0);
 
   // `doubtful` is the weight of the tokens that rounding may put on either side of top-p.

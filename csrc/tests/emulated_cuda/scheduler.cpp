@@ -120,7 +120,8 @@ void wait(Barrier& barrier, unsigned expected) {
 
 void fiber_main() {
   Context& scheduler = block->scheduler;
-  if (__sanitizer_finish_switch_fiber) __sanitizer_finish_switch_fiber(nullptr, &scheduler.stack, &scheduler.stack_bytes);
+  if (__sanitizer_finish_switch_fiber)
+    __sanitizer_finish_switch_fiber(nullptr, &scheduler.stack, &scheduler.stack_bytes);
   acquire(&block->started);
   block->grid.kernel(block->grid.arguments);
   release(&block->finished);
@@ -192,7 +193,8 @@ void run(const Grid& grid) {
   for (unsigned first = 0; first < grid.blocks; first += together) {
     Barrier barrier;
     std::vector<std::thread> blocks;
-    for (unsigned i = 0; i < together; ++i) blocks.emplace_back([&, i] { run_block(grid, first + i, barrier, together); });
+    for (unsigned i = 0; i < together; ++i)
+      blocks.emplace_back([&, i] { run_block(grid, first + i, barrier, together); });
     for (std::thread& thread : blocks) thread.join();
   }
 }

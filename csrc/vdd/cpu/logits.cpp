@@ -38,7 +38,7 @@ class Segment {
     for (int64_t chunk = begin_; chunk < end_; chunk += kWordChunks) pending_[chunk / kWordChunks] = 0;
     const float peak = row_.scan(
         begin_, end_, [this](int64_t chunk) { fill(chunk, -kInfinity); },
-        [this](uint64_t chunk, float) { pending_[chunk / kWordChunks] |= Word{1} << chunk % kWordChunks; });
+        [this](uint64_t chunk) { pending_[chunk / kWordChunks] |= Word{1} << chunk % kWordChunks; });
     if (streamed_) finish_streaming();
     return peak;
   }
@@ -59,7 +59,8 @@ class Segment {
       const bool many = __builtin_popcountll(pending_[base / kWordChunks]) > kWordChunks / 2;
       for (Word word = pending_[base / kWordChunks]; word; word &= word - 1) {
         const int64_t chunk = base + __builtin_ctzll(word);
-        if (many || row_.keeps_any(chunk, cutoff)) {
+        if (many) row_.prefetch_reference(chunk + kPrefetchChunks);
+        if (many || row_.may_keep(chunk, cutoff)) {
           write(chunk, row_.scores(chunk, cutoff));
         } else {
           fill(chunk, -kInfinity);
@@ -115,11 +116,12 @@ void contrast_split_rows(const vdd::Problem& problem, int threads, int64_t segme
     const int64_t row = task / segments;
     return Segment(problem, row, task % segments, segments, pending + row * word_count(problem.vocab));
   };
-  parallel_for(problem.batch * segments, threads, [&](int64_t task, int) { peaks[task] = segment(task).scan(); });
-  parallel_for(problem.batch * segments, threads, [&](int64_t task, int) {
-    const float* row_peaks = peaks + task / segments * segments;
-    segment(task).finish(*std::max_element(row_peaks, row_peaks + segments));
-  });
+  parallel_twice(
+      problem.batch * segments, threads, [&](int64_t task) { peaks[task] = segment(task).scan(); },
+      [&](int64_t task) {
+        const float* row_peaks = peaks + task / segments * segments;
+        segment(task).finish(*std::max_element(row_peaks, row_peaks + segments));
+      });
 }
 
 }  // namespace

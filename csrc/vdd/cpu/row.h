@@ -10,8 +10,12 @@
 namespace sofa::SOFA_ISA {
 
 constexpr int kChunkTokens = 64, kChunkVectors = kChunkTokens / kLanes;
+constexpr int kPrefetchChunks = 24;
 
 SOFA_INLINE int64_t chunk_count(int64_t vocab) { return (vocab + kChunkTokens - 1) / kChunkTokens; }
+
+// False if any is NaN.
+SOFA_INLINE bool all_below(Floats x, float bound) { return lanes_greater(splat(bound), x) == kAllLanes; }
 
 struct Chunk {
   Floats vectors[kChunkVectors];
@@ -35,12 +39,15 @@ struct Chunk {
     for (int i = 0; i < kChunkVectors; ++i) store(to + i * kLanes, vectors[i]);
   }
 
-  // False if any is NaN.
-  SOFA_INLINE bool all_below(float bound) const {
-    Ints below = vectors[0] < bound;
+  // Each lane's maximum, or NaN where the lane's sum is: always if it holds a NaN, and now and then if not.
+  SOFA_INLINE Floats lane_bounds() const {
+    Floats peaks = vectors[0], sums = vectors[0];
 #pragma GCC unroll 16
-    for (int i = 1; i < kChunkVectors; ++i) below &= vectors[i] < bound;
-    return lanes_nan((Floats)below) == kAllLanes;  // a true lane is all ones, which is a NaN
+    for (int i = 1; i < kChunkVectors; ++i) {
+      peaks = max(peaks, vectors[i]);
+      sums += vectors[i];
+    }
+    return sums == sums ? peaks : sums;
   }
 
   // +inf if any is NaN.
@@ -116,22 +123,21 @@ class Row {
   float cutoff(float peak) const { return contrast_.cutoff(peak); }
 
   // The peak of chunks [begin, end); +inf if one holds a NaN. Calls dead(chunk) where the peak so far already rules a
-  // chunk out, and live(chunk, its peak) elsewhere.
+  // chunk out, and live(chunk) elsewhere.
   template <class Dead, class Live>
   SOFA_INLINE float scan(int64_t begin, int64_t end, Dead dead, Live live) const {
     const Source source = logits_;  // a copy, which the compiler can keep in registers across the stores
     float peak = -kInfinity, cutoff_so_far = cutoff(peak);
     for (int64_t chunk = begin; chunk < end; ++chunk) {
-      const Chunk logits = source[chunk];
-      source.prefetch(chunk + 24);
-      if (logits.all_below(cutoff_so_far)) {
+      source.prefetch(chunk + kPrefetchChunks);
+      const Floats bounds = source[chunk].lane_bounds();
+      if (all_below(bounds, cutoff_so_far)) {
         dead(chunk);
         continue;
       }
-      const float chunk_peak = logits.peak();
-      live(chunk, chunk_peak);
-      if (__builtin_expect(chunk_peak > peak, false)) {
-        peak = chunk_peak;
+      live(chunk);
+      if (__builtin_expect(lanes_at_least(splat(peak), bounds) != kAllLanes, false)) {
+        peak = std::max(peak, source[chunk].peak());
         if (peak == kInfinity) break;
         cutoff_so_far = cutoff(peak);
       }
@@ -139,7 +145,11 @@ class Row {
     return peak;
   }
 
-  SOFA_INLINE bool keeps_any(int64_t chunk, float cutoff) const { return !logits_[chunk].all_below(cutoff); }
+  SOFA_INLINE void prefetch_reference(int64_t chunk) const { first_.prefetch(chunk); }
+
+  SOFA_INLINE bool may_keep(int64_t chunk, float cutoff) const {
+    return !all_below(logits_[chunk].lane_bounds(), cutoff);
+  }
 
   SOFA_INLINE Chunk scores(int64_t chunk, float cutoff) const {
     Chunk result = first_[chunk];

@@ -19,11 +19,6 @@ struct Entry {
   Amount amount;
 };
 
-struct LiveChunk {
-  uint32_t index;
-  float peak;
-};
-
 SOFA_INLINE int bit_length(uint64_t x) { return 64 - __builtin_clzll(x); }
 
 // The key at which the running amount reaches `target`. Each round keeps the one bin that holds it.
@@ -56,7 +51,7 @@ uint64_t select(Entry* entries, int64_t count, uint64_t lowest, uint64_t highest
 class Pool {
  public:
   static size_t bytes(int64_t vocab) {
-    return chunk_count(vocab) * (kChunkTokens * (sizeof(Entry) + 3 * sizeof(float)) + sizeof(LiveChunk));
+    return chunk_count(vocab) * (kChunkTokens * (sizeof(Entry) + 3 * sizeof(float)) + sizeof(int64_t));
   }
 
   Pool(char* memory, int64_t vocab, const vdd::Sampler& sampler) : sampler_(sampler), chunks_(chunk_count(vocab)) {
@@ -65,14 +60,13 @@ class Pool {
     scores_ = reinterpret_cast<float*>(entries_ + capacity);
     weights_ = scores_ + capacity;
     tokens_ = reinterpret_cast<uint32_t*>(weights_ + capacity);
-    live_ = reinterpret_cast<LiveChunk*>(tokens_ + capacity);
+    live_ = reinterpret_cast<int64_t*>(tokens_ + capacity);
   }
 
   // False for a bad row.
   bool collect(const Row& row) {
-    LiveChunk* live_end = live_;
-    const float peak = row.scan(
-        0, chunks_, [](int64_t) {}, [&](uint32_t chunk, float chunk_peak) { *live_end++ = {chunk, chunk_peak}; });
+    int64_t* live_end = live_;
+    const float peak = row.scan(0, chunks_, [](int64_t) {}, [&](int64_t chunk) { *live_end++ = chunk; });
     if (!vdd::is_finite(peak)) return false;
 
     // Under top-k the list is cut back whenever it doubles, and its k-th best score then screens what follows.
@@ -80,9 +74,11 @@ class Pool {
     const int64_t top_k = std::min<int64_t>(sampler_.top_k, SOFA_VDD_MAX_VOCAB);
     int64_t cut_at = top_k > 0 ? 2 * top_k + kChunkTokens : INT64_MAX;
     float floor = -FLT_MAX;
-    for (const LiveChunk* chunk = live_; chunk < live_end; ++chunk) {
-      if (chunk->peak < cutoff) continue;
-      append(row.scores(chunk->index, cutoff), chunk->index * kChunkTokens, floor);
+    const bool many = live_end - live_ > chunks_ / 2;  // then a second look would save little
+    for (const int64_t* chunk = live_; chunk < live_end; ++chunk) {
+      if (many) row.prefetch_reference(*chunk + kPrefetchChunks);
+      if (!many && !row.may_keep(*chunk, cutoff)) continue;
+      append(row.scores(*chunk, cutoff), *chunk * kChunkTokens, floor);
       if (size_ >= cut_at) {
         const Query query = sampler_.query(Query::kTopK, vdd::kWorstRank);
         const Rank limit = query.limit_through(answer(query));
@@ -163,7 +159,8 @@ class Pool {
 
   void weigh() {
     const float best = best_score(), scale = sampler_.scale();
-    for (int64_t i = 0, size = size_; i < size; i += kLanes) store(weights_ + i, exp2((load(scores_ + i) - best) * scale));
+    for (int64_t i = 0, size = size_; i < size; i += kLanes)
+      store(weights_ + i, exp2((load(scores_ + i) - best) * scale));
     weighed_ = true;
   }
 
@@ -182,7 +179,7 @@ class Pool {
   Entry* entries_;
   float *scores_, *weights_;
   uint32_t* tokens_;
-  LiveChunk* live_;
+  int64_t* live_;
   int64_t size_ = 0;
   bool weighed_ = false;
 };

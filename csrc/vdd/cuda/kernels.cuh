@@ -10,7 +10,8 @@ struct LogitsPage {
   uint64_t least;
 };
 
-__global__ void __launch_bounds__(kThreads, 2) logits_kernel(const __grid_constant__ vdd::Problem problem, Teams teams) {
+__global__ void __launch_bounds__(kThreads, 2)
+    logits_kernel(const __grid_constant__ vdd::Problem problem, Teams teams) {
   Team<LogitsPage> team(teams);
   const int64_t row = divided(blockIdx.x, team.size);
   Slice slice(problem, row, team.size, team.member);
@@ -105,7 +106,8 @@ class Pool {
   Rank best_ = vdd::kWorstRank;
 };
 
-__global__ void __launch_bounds__(kThreads, 2) sample_kernel(const __grid_constant__ vdd::Problem problem, Teams teams) {
+__global__ void __launch_bounds__(kThreads, 2)
+    sample_kernel(const __grid_constant__ vdd::Problem problem, Teams teams) {
   SampleTeam team(teams);
   const int64_t row = divided(blockIdx.x, team.size);
   const vdd::Sampler sampler(problem.sampling, row);

@@ -62,7 +62,8 @@ class Slice {
         second_(vdd::row_of(problem.references[1], row)),
         vocab_(problem.vocab),
         stride_(team_size * kThreads * kPackTokens) {
-    const int elements_past_zero = reinterpret_cast<uintptr_t>(logits_) >> (problem.logits.dtype == SOFA_FLOAT32 ? 2 : 1);
+    const int elements_past_zero =
+        reinterpret_cast<uintptr_t>(logits_) >> (problem.logits.dtype == SOFA_FLOAT32 ? 2 : 1);
     lead_ = elements_past_zero & (kPackTokens - 1);
     begin_ = (member * kThreads + static_cast<int>(threadIdx.x)) * kPackTokens - lead_;
   }

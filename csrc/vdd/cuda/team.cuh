@@ -17,7 +17,9 @@ __shared__ uint64_t warp_values[kWarps];
 
 __device__ __forceinline__ uint64_t smaller(uint64_t a, uint64_t b) { return a < b ? a : b; }
 
-__device__ __forceinline__ unsigned divided(unsigned value, int power_of_two) { return value >> (__ffs(power_of_two) - 1); }
+__device__ __forceinline__ unsigned divided(unsigned value, int power_of_two) {
+  return value >> (__ffs(power_of_two) - 1);
+}
 
 __device__ __forceinline__ uint32_t warp_min(uint32_t value) {
 #if defined(__CUDACC__) && __CUDA_ARCH__ >= 800
