@@ -104,8 +104,18 @@ def _enable(methods: contextlib.ExitStack, model: Any, processor: Any, arguments
 
 def _answer(model: Any, processor: Any, inputs: Any, arguments: argparse.Namespace) -> str:
     torch.manual_seed(arguments.seed)
-    sampling = {"do_sample": True, "temperature": arguments.temperature} if arguments.temperature else {}
-    output = model.generate(**inputs, **{"do_sample": False} | sampling, max_new_tokens=arguments.max_new_tokens)
+    options = (
+        {"do_sample": True, "temperature": arguments.temperature} if arguments.temperature else {"do_sample": False}
+    )
+
+    def refuse_overflow(input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        if not scores.amax(-1).isfinite().all():
+            raise ValueError(f"the model's logits are not finite in {model.dtype}; try --dtype bfloat16 or float32")
+        return scores
+
+    output = model.generate(
+        **inputs, **options, max_new_tokens=arguments.max_new_tokens, logits_processor=[refuse_overflow]
+    )
     repeats_prompt = not model.config.get_text_config().is_encoder_decoder
     tokens = output[0, inputs["input_ids"].shape[1] * repeats_prompt :]
     if len(tokens) >= arguments.max_new_tokens:

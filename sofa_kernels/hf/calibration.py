@@ -77,7 +77,7 @@ def label_log_probs(model: Any, inputs: Mapping[str, Any], labels: Labels, proce
     columns = [torch.stack([_own_share(tokens, starts) for tokens in label]).logsumexp(0) for label in spellings]
     log_probs = torch.stack(columns, 1)
     if log_probs.isnan().any():
-        raise FloatingPointError(f"the model's logits are not finite in {stream.logits.dtype}; try a wider dtype")
+        raise ValueError(f"the model's logits are not finite in {stream.logits.dtype}; try a wider dtype")
     return log_probs
 
 

@@ -159,7 +159,7 @@ class Contrast:
         alpha, beta = self._strengths
         contrast = vdd_logits(logits, [stream.logits for stream in self._streams], alpha, beta)
         if (broken := contrast[:, 0].isnan()).any():
-            raise FloatingPointError(
+            raise ValueError(
                 f"the logits of rows {broken.nonzero().flatten().tolist()} are not finite in {logits.dtype}; "
                 "if that is float16, load the model in bfloat16 or float32"
             )

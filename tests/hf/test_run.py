@@ -62,6 +62,15 @@ def test_bad_arguments_are_reported_before_the_model_loads(arguments, message, t
     assert message in capsys.readouterr().err
 
 
+def test_an_overflow_is_an_error_and_not_an_answer(smolvlm_folder, tmp_path, capsys):
+    model, processor = hf.load_model(smolvlm_folder, "cpu")
+    model.get_decoder().norm.weight.data *= 1e6
+    for part in (model, processor):
+        part.save_pretrained(tmp_path)
+    assert main(["run", "Hi", "sample:coffee", "--model", str(tmp_path), "--dtype", "float16"]) == 2
+    assert "--dtype bfloat16" in capsys.readouterr().err
+
+
 def test_side_by_side():
     lines = side_by_side({"plain": "A cat.", "SoFA": "A cat and a cup of coffee.\nNo dog."}, 43).splitlines()
     assert [[cell.strip() for cell in line.split("|")] for line in lines[2:]] == [

@@ -134,7 +134,7 @@ def test_a_nan_row_raises_and_leaves_the_model_usable():
     broken = inputs["pixel_values"].index_fill(0, torch.tensor(1), torch.nan)
     with enable_vdd(model):
         before = generate(model, inputs)[1]
-        with pytest.raises(FloatingPointError, match=r"rows \[1\]"):
+        with pytest.raises(ValueError, match=r"rows \[1\]"):
             generate(model, inputs | {"pixel_values": broken})
         assert torch.equal(generate(model, inputs)[1], before)
 
