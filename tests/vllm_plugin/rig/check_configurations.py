@@ -32,6 +32,25 @@ def test_settings_priorities_and_no_prefix_cache(tiny):
         assert "long_prefill_token_threshold (now 300)" in generate(llm, [ask("ABCD")])[0].outputs[0].stop_reason
 
 
+def test_opted_in_but_not_loaded(tiny, monkeypatch):
+    monkeypatch.setattr(EngineArgs, "create_engine_config", EngineArgs.create_engine_config.__wrapped__)
+    with pytest.raises(RuntimeError, match="did not run the sofa_kernels plugin"), engine(tiny.name, **SOFA):
+        pass
+
+
+def test_float16_is_as_close_with_sofa_as_without(tiny):
+    prompts = [prompt for prompt in MIXED if len(prompt.photos) > 1]
+
+    def error(sigma):
+        outputs = generate(llm, prompts, sampling(1, sigma, prompt_logprobs=5))
+        return max(tiny.error(prompt, output, sigma=sigma) for prompt, output in zip(prompts, outputs, strict=True))
+
+    with engine(tiny.name, dtype="float16", **SOFA) as llm:
+        plain, sofa = error(0), error(0.5)
+    print(f"float16 error {sofa:.1e}, and {plain:.1e} without SoFA")
+    assert sofa < 2 * plain
+
+
 def test_tensor_parallel(tiny):
     with engine(tiny.name, tensor_parallel_size=2, **SOFA) as llm:
         assert_matches(llm, tiny, MIXED)

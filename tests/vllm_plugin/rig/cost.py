@@ -3,15 +3,19 @@
 The tiny model is the worst case, since a step takes least time on it. `run cost MODEL` times another.
 """
 
+import cProfile
+import pstats
 import statistics
 import sys
 import tempfile
 import time
 
+import sofa_kernels
+
 from .engines import SOFA, engine, sampling
 from .models import ask, save_tiny_smolvlm
 
-SECONDS = 10  # for each workload
+SECONDS = 8  # for each workload
 WORKLOADS = {
     "one text request": [ask("")],
     "16 text requests": [ask("", f"Count to {number}.") for number in range(16)],
@@ -24,6 +28,14 @@ def timed(llm, inputs):
     began = time.perf_counter()
     llm.generate(inputs, sampling(8), use_tqdm=False)
     return time.perf_counter() - began
+
+
+def own_seconds(llm, inputs):
+    """The time in this package's functions. It resolves what the comparison cannot, though the profiler inflates it."""
+    with cProfile.Profile() as profile:
+        timed(llm, inputs)
+    entries = pstats.Stats(profile).stats.items()
+    return sum(own for (file, *_), (_, _, own, *_) in entries if file.startswith(sofa_kernels.__path__[0]))
 
 
 def main(model):
@@ -39,9 +51,10 @@ def main(model):
                 rounds.append(((first + fourth) / 2, (second + third) / (first + fourth) - 1))
             seconds, costs = zip(*rounds, strict=True)
             low, median, high = statistics.quantiles(costs, n=4)
+            baseline, own = statistics.median(seconds), own_seconds(plugin, inputs)
             print(
-                f"{name}: stock {1e3 * statistics.median(seconds):.1f} ms, plugin {median:+.1%} "
-                f"(quartiles {low:+.1%} to {high:+.1%}, {len(rounds)} rounds)"
+                f"{name}: stock {1e3 * baseline:.1f} ms, plugin {median:+.1%} "
+                f"(quartiles {low:+.1%} to {high:+.1%}, {len(rounds)} rounds), own code {own / baseline:.2%}"
             )
 
 
