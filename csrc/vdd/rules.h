@@ -114,7 +114,22 @@ SOFA_RULE float score_of(Rank rank) {
 
 using Amount = uint64_t;
 
-// `weight` is exp2((score - best score) * Sampler::scale).
+// The base-2 logarithm of a token's weight, for a float or a vector of scores. Scores are quartered, so that no gap
+// overflows and the largest temperature's scale is still a normal number.
+class Tempering {
+ public:
+  SOFA_RULE Tempering(float temperature, float best_score)
+      : scale_(fminf(4 * 1.44269504089f / temperature, FLT_MAX)), best_quarter_(best_score * 0.25f) {}
+
+  template <class Value>
+  SOFA_RULE Value log2_weight(Value score) const {
+    return (score * 0.25f - best_quarter_) * scale_;
+  }
+
+ private:
+  float scale_, best_quarter_;
+};
+
 SOFA_RULE Amount mass_of(float weight) { return static_cast<int64_t>(weight * 0x1p39f); }
 
 // "Among the tokens ranked `limit` or better, in order of key, at which key does the running amount reach the target?"
@@ -164,12 +179,6 @@ struct Sampler {
   }
 
   SOFA_RULE bool greedy() const { return temperature == 0; }
-
-  // Finite and above 0, so that no product with it is NaN.
-  SOFA_RULE float scale() const {
-    const float scale = 1.44269504089f / temperature;
-    return scale > FLT_MAX ? FLT_MAX : scale < FLT_MIN ? FLT_MIN : scale;
-  }
 
   // Top-p's fraction is one float32 step short, since 0.3f is above 0.3 and would keep a fourth of ten equal tokens.
   SOFA_RULE Query query(Query::Stage stage, Rank limit) const {

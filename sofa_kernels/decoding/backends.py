@@ -18,7 +18,7 @@ _MODULES: dict[str, ModuleType] = {"native": library, "triton": with_triton, "po
 def choose_backend(device: torch.device, backend: str = "auto") -> tuple[str, dict[str, str]]:
     """The back end of both VDD ops on `device`, and the reason for passing over each one that `auto` likes better."""
     check_choice("backend", backend, ("auto", *_MODULES))
-    passed_over = {}
+    passed_over: dict[str, str] = {}
     for name in _MODULES if backend == "auto" else [backend]:
         reason = _MODULES[name].unavailable(device, backend == name)
         if reason is None:

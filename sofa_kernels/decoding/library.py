@@ -70,12 +70,12 @@ def sample(
 def _pack_contrast(
     logits: Tensor, shape: torch.Size, references: Sequence[Tensor], alpha: PerRow, beta: PerRow
 ) -> bytes:
-    matrices = _matrix(logits) + _matrix(references[0]) + (_matrix(references[1]) if len(references) > 1 else (0, 0, 0))
-    return _CONTRAST.pack(shape[0], shape[1], *matrices, *_parameter(alpha), *_parameter(beta))
-
-
-def _matrix(value: Tensor) -> tuple[int, int, int]:
-    return value.data_ptr(), value.stride()[0], native.DTYPE_CODES[value.dtype]
+    fields: list[float] = [shape[0], shape[1]]
+    for matrix in (logits, *references):
+        fields += matrix.data_ptr(), matrix.stride()[0], native.DTYPE_CODES[matrix.dtype]
+    if len(references) == 1:
+        fields += 0, 0, 0
+    return _CONTRAST.pack(*fields, *_parameter(alpha), *_parameter(beta))
 
 
 def _parameter(value: Any) -> tuple[float, int]:

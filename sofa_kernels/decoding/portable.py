@@ -9,7 +9,7 @@ from torch import Tensor
 from ..checks import PerRow
 from .arguments import UPPER_BOUNDS, as_rows, check_row_values, mean_reference
 
-_FLOAT32 = torch.finfo(torch.float32)
+_LARGEST = torch.finfo(torch.float32).max
 _BEST_MASS = 2.0**39
 _FRACTION_BITS = 24
 
@@ -45,9 +45,9 @@ def draw(scores: Tensor, temperature: PerRow, top_k: PerRow, top_p: PerRow, unif
     tokens = greedy
     if isinstance(temperature, Tensor) or temperature > 0:
         temperature = _column(temperature, scores)
-        scale = (torch.full_like(temperature, math.log2(math.e)) / temperature.abs()).clamp(_FLOAT32.tiny, _FLOAT32.max)
-        # Whole numbers add up to the same total in any order.
-        mass = (scores - best).mul_(scale).exp2_().nan_to_num_(0, 0).mul_(_BEST_MASS).long()
+        scale = (torch.full_like(temperature, 4 * math.log2(math.e)) / temperature).clamp(max=_LARGEST)
+        weights = torch.add(best / -4, scores, alpha=0.25).mul_(scale).exp2_()  # In quarters, no gap overflows.
+        mass = weights.nan_to_num_(0, 0).mul_(_BEST_MASS).long()  # Whole numbers add up alike in any order.
         if isinstance(top_k, Tensor) or 0 < top_k < scores.shape[1]:
             mass.masked_fill_(scores < _kth_best(scores, top_k), 0)
         if isinstance(top_p, Tensor) or top_p < 1:

@@ -122,6 +122,10 @@ def test_tiny_parameters_give_the_best_token(backend, options):
 def test_huge_temperatures_and_gaps(backend):
     assert survivors(backend, [5, -INF, -1e4], temperature=1e38) == [0, 2]
     assert survivors(backend, [-3e38, 3e38, -3e38]) == [1]
+    extremes = torch.tensor(
+        [[-3e38, 3e38]]
+    )  # At this temperature the first has the probability 1 / (1 + e^2) = 0.1192.
+    assert backend.draw(extremes, extremes, [0.119, 0.12], beta=0.0, temperature=3e38).tolist() == [0, 1]
 
 
 @every_sampler

@@ -36,9 +36,10 @@ class Segment {
 
   float scan() const {
     for (int64_t chunk = begin_; chunk < end_; chunk += kWordChunks) pending_[chunk / kWordChunks] = 0;
-    const float peak = row_.scan(
-        begin_, end_, [this](int64_t chunk) { fill(chunk, -kInfinity); },
-        [this](uint64_t chunk) { pending_[chunk / kWordChunks] |= Word{1} << chunk % kWordChunks; });
+    const Segment self = *this;  // a copy, which the compiler can keep in registers across the stores
+    const float peak = self.row_.scan(
+        begin_, end_, [&](int64_t chunk) { self.fill(chunk, -kInfinity); },
+        [&](uint64_t chunk) { self.pending_[chunk / kWordChunks] |= Word{1} << chunk % kWordChunks; });
     if (streamed_) finish_streaming();
     return peak;
   }

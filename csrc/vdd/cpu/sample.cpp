@@ -158,9 +158,10 @@ class Pool {
   }
 
   void weigh() {
-    const float best = best_score(), scale = sampler_.scale();
-    for (int64_t i = 0, size = size_; i < size; i += kLanes)
-      store(weights_ + i, exp2((load(scores_ + i) - best) * scale));
+    const vdd::Tempering tempering(sampler_.temperature, best_score());
+    for (int64_t i = 0, size = size_; i < size; i += kLanes) {
+      store(weights_ + i, exp2(tempering.log2_weight(load(scores_ + i))));
+    }
     weighed_ = true;
   }
 

@@ -59,14 +59,14 @@ class Pool {
   __device__ __forceinline__ Rank best() const { return best_; }
 
   __device__ __forceinline__ uint64_t answer(const Query& query) {
-    const float best_score = vdd::score_of(best_), scale = sampler_.scale();
+    const vdd::Tempering tempering(sampler_.temperature, vdd::score_of(best_));
     const auto for_each = [&](auto visit) {
       if (!kept.complete()) return slice_.for_each_kept(visit);
 #pragma unroll 1
       for (unsigned i = threadIdx.x; i < kept.count; i += kThreads) visit(kept.items[i]);
     };
     return select(team_, query, key_bits(query), for_each, [&](Rank rank) -> Amount {
-      return query.by_mass() ? vdd::mass_of(exp2f((vdd::score_of(rank) - best_score) * scale)) : 1;
+      return query.by_mass() ? vdd::mass_of(exp2f(tempering.log2_weight(vdd::score_of(rank)))) : 1;
     });
   }
 
