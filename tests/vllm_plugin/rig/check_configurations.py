@@ -69,7 +69,10 @@ def test_vllms_own_triton_back_end(tiny, monkeypatch):
     from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend
 
     monkeypatch.setattr(cpu_kernels, "PagedBackend", TritonAttentionBackend)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device=None: (8, 0))  # it picks a tile size
     with engine(tiny.name, 2, additional_config={"sofa": {"backend": "triton"}}, **SOFA) as llm:
+        layers = llm.llm_engine.vllm_config.compilation_config.static_forward_context.values()
+        assert {layer.attn_backend for layer in layers} == {TritonAttentionBackend}
         assert_matches(llm, tiny, [ask("AB"), ask("")], sampling(2))
 
 

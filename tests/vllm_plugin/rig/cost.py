@@ -15,7 +15,7 @@ import sofa_kernels
 from .engines import SOFA, engine, sampling
 from .models import ask, save_tiny_smolvlm
 
-SECONDS = 8  # for each workload
+SECONDS = 7  # for each workload
 WORKLOADS = {
     "one text request": [ask("")],
     "16 text requests": [ask("", f"Count to {number}.") for number in range(16)],

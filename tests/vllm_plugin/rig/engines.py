@@ -7,6 +7,7 @@ from unittest import mock
 from vllm import LLM, SamplingParams
 from vllm.distributed import cleanup_dist_env_and_memory
 from vllm.envs import disable_envs_cache
+from vllm.v1.attention import selector
 
 from .models import TOLERANCE
 
@@ -32,6 +33,7 @@ def engine(model, runner_version=1, **options):
     with mock.patch.dict(os.environ, VLLM_USE_V2_MODEL_RUNNER=str(runner_version - 1)), contextlib.ExitStack() as stack:
         stack.callback(cleanup_dist_env_and_memory)
         disable_envs_cache()
+        selector._cached_get_attn_backend.cache_clear()
         llm = LLM(model, **RIG | options)
         stack.callback(llm.llm_engine.engine_core.shutdown)
         assert scheduler_of(llm).use_v2_model_runner == (runner_version == 2)
