@@ -81,6 +81,7 @@ def _check(arguments: argparse.Namespace) -> None:
     check_number("--beta", arguments.beta, 0, 1)
     check_number("--temperature", arguments.temperature, 0)
     check_integer("--max-new-tokens", arguments.max_new_tokens, 1)
+    check_integer("--seed", arguments.seed, 0, 2**63 - 1)
     if arguments.vdd is not None:
         check_choice("--vdd", arguments.vdd, hf.REFERENCES)
     elif (arguments.alpha, arguments.beta, arguments.vcd_step, arguments.unk_token_id) != (1.0, 0.1, 500, None):

@@ -28,13 +28,18 @@ def is_enabled(model: Any) -> bool:
 
 def patch(undo: ExitStack, owner: Any, name: str, replacement: Callable) -> None:
     """Shadow a method on one object. `replacement` gets the former method first, and keeps its signature."""
-    former = getattr(owner, name, None)
-    if name in vars(owner):
-        undo.callback(setattr, owner, name, former)
-    else:
-        undo.callback(delattr, owner, name)
+    former, shadowed = getattr(owner, name, None), name in vars(owner)
     wrapper = functools.partial(replacement, former)
     setattr(owner, name, wrapper if former is None else functools.update_wrapper(wrapper, former))
+
+    @undo.callback
+    def restore() -> None:
+        if vars(owner).get(name) is not wrapper:
+            return  # Someone, such as accelerate, has wrapped it since. Theirs stays, and ours passes calls through.
+        if shadowed:
+            setattr(owner, name, former)
+        else:
+            delattr(owner, name)
 
 
 class Handle:
@@ -102,7 +107,7 @@ class Attachment:
     @property
     def current(self) -> tuple[Any, Any]:
         """The SoFA plan and the VDD contrast of this thread's `generate` call, or None for each."""
-        return getattr(self._current, "call", (None, None))
+        return getattr(self._current, "call", None) or (None, None)
 
     def release(self, method: str) -> None:
         del self.handles[method]
@@ -118,12 +123,18 @@ class Attachment:
         contrast = vdd and vdd.begin(call)
         plan = sofa and sofa.plan_generation(call)
         call.pop("image_spans", None)
-        outer = self.current
+        outer = getattr(self._current, "call", None)
         self._current.call = plan, contrast
         try:
-            return stock(**call)
+            output = stock(**call)
         finally:
             self._current.call = outer
+        if contrast is not None and not contrast.started:
+            raise ValueError(
+                f"VDD did not run: this {type(self._model).__name__}'s generate has a loop of its own. "
+                "If it hands over to a language model, enable VDD on that and pass reference_ids="
+            )
+        return output
 
     def _prepare(self, stock: Callable, /, *args: Any, **kwargs: Any) -> dict[str, Any]:
         inputs = stock(*args, **kwargs)
@@ -133,6 +144,9 @@ class Attachment:
         return inputs if contrast is None else contrast.before_step(inputs)
 
     def _vdd_step(self, step: str, stock: Callable | None, /, *args: Any, **kwargs: Any) -> Any:
+        outside = getattr(self._current, "call", None) is None
+        if outside and "vdd" in self.handles and generator_of(self._model) is self._model:
+            raise ValueError("VDD would not run in this call; use model.generate, and look it up after enable_vdd")
         _, contrast = self.current
         stock = stock or _reorder_cache
         return stock(*args, **kwargs) if contrast is None else getattr(contrast, step)(stock, *args, **kwargs)
@@ -142,6 +156,7 @@ _VDD_STEPS = {
     "_get_logits_processor": "build_rules",
     "_update_model_kwargs_for_generation": "after_step",
     "_reorder_cache": "reorder",
+    "_update_finished_beams": "finish_beams",
 }
 
 

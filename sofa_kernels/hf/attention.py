@@ -35,7 +35,7 @@ def register(decoder: Any, stock: str, sofa: bool) -> str:
     Under SoFA, and in place of flash or flex attention, prompts run on our kernels with no dense mask.
     """
     softcap = getattr(decoder.config, "attn_logit_softcapping", None)
-    eager = stock == "eager" or softcap is not None or not decoder._supports_sdpa
+    eager = stock == "eager" or (stock != "sdpa" and (softcap is not None or not decoder._supports_sdpa))
     lean = sofa or stock not in ("eager", "sdpa")
     # Compiled graphs are guarded on this name, and transformers acts on words such as "flash" in it.
     name = f"{PREFIX}{'sofa' if sofa else 'lean' if lean else 'vdd'}_{'eager' if eager else 'sdpa'}"
@@ -62,6 +62,8 @@ def _attend(
     if sofa_plan is not None:
         sofa_plan.delivered = True
     if isinstance(attention_mask, Visibility):
+        if stock is not _eager:
+            options.pop("softcap", None)  # A model on SDPA runs uncapped, and its prompts must match its steps.
         return _attend_lean(module, query, key, value, attention_mask, sofa_plan, options), None
     if sofa_plan is not None and sofa_plan.active:
         raise ValueError(

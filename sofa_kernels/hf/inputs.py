@@ -75,6 +75,16 @@ def setting(model: Any, call: Mapping[str, Any], name: str) -> Any:
     return getattr(model.generation_config, name, None) if chosen is None else chosen
 
 
+def padding_mask(model: Any, call: Mapping[str, Any]) -> Tensor:
+    """The call's attention mask, or the one that `generate` infers: it hides a pad token that is not an end token."""
+    if call.get("attention_mask") is not None:
+        return call["attention_mask"]
+    input_ids, pad, ends = call["input_ids"], setting(model, call, "pad_token_id"), setting(model, call, "eos_token_id")
+    if pad is None or (ends is not None and int(pad) in torch.as_tensor(ends).flatten().tolist()):
+        return torch.ones_like(input_ids)
+    return (input_ids != int(pad)).long()
+
+
 def given_image_ids(spans: Any, batch: int, length: int) -> Tensor:
     """A caller's `image_spans` as [batch, length] image numbers on the CPU."""
     if isinstance(spans, (list, tuple)):

@@ -12,7 +12,7 @@ from ..checks import check_choice, check_integer
 from ..plan import TEXT
 from .families import family_of, find_image_ids, unknown_family
 from .finders import Prompt, Run, equal_runs
-from .inputs import CACHE_NAMES, PIXELS, given_image_ids, may_hold_images
+from .inputs import CACHE_NAMES, PIXELS, given_image_ids, may_hold_images, padding_mask, sequence_in
 from .parts import unwrap
 from .strippers import without
 
@@ -67,7 +67,7 @@ class Reference:
 
     def _without_images(self, inputs: Mapping[str, Any], kind: str) -> list[list[int]]:
         input_ids, family = inputs["input_ids"], family_of(self.model.config)
-        real = _real_tokens(inputs)
+        real = padding_mask(self.model, inputs).bool().cpu()
         rows = [row[keep].tolist() for row, keep in zip(input_ids.cpu(), real, strict=True)]
         if kind == "none" and family is not None:
             return family.strip(Prompt(rows, inputs, self.model, self.processor))
@@ -105,14 +105,16 @@ class Reference:
         """Left-padded to the longest of these rows, which is far short of the prompt with its images."""
         if not all(rows):
             raise ValueError(f"row {rows.index([])} of the reference has no tokens; add text to its prompt")
-        length, device = max(map(len, rows)), self.model.device
+        # Under a device_map logits return to where their inputs were, so the reference starts beside the prompt.
+        prompt = sequence_in(inputs)
+        length, device = max(map(len, rows)), (self.model if prompt is None else prompt).device
         mask = torch.tensor([[0] * (length - len(row)) + [1] * len(row) for row in rows], device=device)
         input_ids = torch.tensor([row[:1] * (length - len(row)) + row for row in rows], device=device)
         batch = {"input_ids": input_ids, "attention_mask": mask}
         if (types := inputs.get("token_type_ids")) is not None and inputs.get("input_ids") is not None:
             # Gemma 3 marks its images with these. PaliGemma marks a causal suffix, which ends both prompts alike.
             placeholders = inputs["input_ids"] == getattr(self.model.config, "image_token_id", TEXT)
-            suffix = (types.bool() & ~placeholders & _real_tokens(inputs).to(types.device)).sum(1, keepdim=True)
+            suffix = (types.bool() & ~placeholders & padding_mask(self.model, inputs).bool()).sum(1, keepdim=True)
             batch["token_type_ids"] = (torch.arange(length, device=device) >= length - suffix.to(device)).long()
         return batch
 
@@ -166,11 +168,6 @@ def _from_first_rank(noise: Tensor, model: Any) -> Tensor:
     shared = noise.to(model.device)
     torch.distributed.broadcast(shared, group=group, group_src=0)
     return shared.to(noise.device)
-
-
-def _real_tokens(inputs: Mapping[str, Any]) -> Tensor:
-    mask = inputs.get("attention_mask")
-    return (torch.ones_like(inputs["input_ids"]) if mask is None else mask).bool().cpu()
 
 
 def _extents(image_ids: list[int]) -> list[Run]:

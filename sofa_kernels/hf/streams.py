@@ -11,7 +11,7 @@ from transformers.masking_utils import create_masks_for_generate
 
 from ..checks import check_integer
 from .attention import Lane
-from .inputs import CACHE, TOKEN_TYPES, cache_in, left_padded, may_hold_images
+from .inputs import CACHE, TOKEN_TYPES, cache_in, cached_length, left_padded, may_hold_images
 from .parts import generator_of, unwrap
 
 # Decoders whose layers keep nothing between steps but their own keys and values, and mask them the standard way.
@@ -29,7 +29,7 @@ class Stream:
     def __init__(self, generator: Any, state: dict[str, Any], outputs: Any) -> None:
         self._generator, self._state = generator, state
         self.attentions: tuple[Tensor, ...] | None = None
-        self.finish_step(outputs, outputs.logits[:, -1])
+        self._take(outputs)
 
     @property
     def cache(self) -> Any:
@@ -43,7 +43,7 @@ class Stream:
         """
         extra = {"output_attentions": True} if output_attentions else {}
         outputs = self._generator(**self.start_step(tokens) | extra, return_dict=True)
-        self.finish_step(outputs, outputs.logits[:, -1])
+        self._take(outputs)
         self.attentions = outputs.get("attentions")
         return self.logits
 
@@ -69,6 +69,8 @@ class Stream:
 
     # These go to the class, past the wrappers that enable_vdd puts on the instance.
     def start_step(self, tokens: Tensor) -> dict[str, Any]:
+        if self._generator.training and not cached_length(self._state):
+            raise ValueError("the model keeps no cache while it trains with gradient checkpointing; call model.eval()")
         tokens = tokens.reshape(len(self.logits), -1)
         if tokens.shape[1] > 1:
             self._make_room({}, tokens.shape[1] - 1)
@@ -78,6 +80,10 @@ class Stream:
     def finish_step(self, outputs: Any, logits: Tensor) -> None:
         self._make_room(outputs, 1)
         self.logits = logits
+
+    def _take(self, outputs: Any) -> None:
+        # A forward that replays a CUDA graph overwrites its outputs the next time it runs, for whichever stream.
+        self.finish_step(outputs, outputs.logits[:, -1].clone())
 
     def _make_room(self, outputs: Any, tokens: int) -> None:
         update = type(self._generator)._update_model_kwargs_for_generation
@@ -110,10 +116,12 @@ def open_stream(
     return Stream(model, state, model._prefill(input_ids, generation_config, state))
 
 
-def takes_lanes(config: Any) -> bool:
-    """Whether streams of different lengths can share this decoder's forward pass."""
-    # LongRoPE picks its frequencies by the longest row of the batch.
-    return config.model_type in LANE_DECODERS and "longrope" not in str(getattr(config, "rope_parameters", None))
+def takes_lanes(config: Any, longest: int = 0) -> bool:
+    """Whether streams of different lengths, up to `longest`, can share this decoder's forward pass."""
+    # LongRoPE picks its frequencies by the longest row of the batch, and so does dynamic RoPE past the trained length.
+    rope = str(getattr(config, "rope_parameters", None))
+    by_longest = "longrope" in rope or ("dynamic" in rope and longest > config.max_position_embeddings)
+    return config.model_type in LANE_DECODERS and not by_longest
 
 
 def merge_steps(decoder: Any, steps: list[dict[str, Any]]) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from .attachment import Handle
 from .attention import PREFIX
 from .families import family_of
 from .finders import Prompt
-from .inputs import cache_in, cached_length, sequence_in, setting, unseen_length
+from .inputs import cache_in, cached_length, padding_mask, sequence_in, setting, unseen_length
 from .linear import share_weight_reads
 from .parts import decoder_of, generator_of, unwrap
 from .references import TEXT_REFERENCES, Reference
@@ -80,6 +80,7 @@ class VddHandle(Handle):
         inputs = {name: value for name, value in call.items() if name not in settings}
         if inputs.get("reference_ids") is None and inputs.get("input_ids") is not None:
             self._check_cached_prompt(inputs)
+            inputs["attention_mask"] = padding_mask(self.model, call)
         references = self._reference.inputs(inputs)
         rows = len(references[0]["input_ids"])
         if (prompt := sequence_in(inputs)) is not None and len(prompt) != rows:
@@ -123,9 +124,13 @@ class Contrast:
         self._decoder = decoder_of(model)
         self._shares_passes = shares_passes and self._decoder.config._attn_implementation.startswith(PREFIX)
         self._streams: list[Stream] = []
-        self.merged = False
+        self.merged = self._stepped = False
         self._room = 0
         self._fallback = Fallback()
+
+    @property
+    def started(self) -> bool:
+        return bool(self._streams)
 
     def build_rules(self, stock: Callable, /, **arguments: Any) -> LogitsProcessorList:
         """`generate`'s logits processors, with the fallback around those that can ban tokens."""
@@ -138,6 +143,7 @@ class Contrast:
         """Add the references' rows to a decode step, or step them separately where that cannot be done."""
         if not self._streams:
             return inputs
+        self._stepped = True
         tokens = inputs["decoder_input_ids" if "decoder_input_ids" in inputs else "input_ids"]
         wants_more = inputs.get("output_attentions") or inputs.get("output_hidden_states")
         self.merged = self._shares_passes and not wants_more and "position_ids" in inputs
@@ -151,11 +157,18 @@ class Contrast:
         """Replace the step's logits with their contrast, before the loop reads them."""
         logits = outputs.logits[:, -1]
         if not self._streams:
+            logits = logits.clone()  # The references' passes may replay a CUDA graph over it.
             self._start(len(logits), cache_in(state), logits.device)
+        elif not self._stepped:
+            raise ValueError(
+                "VDD cannot step its references: prepare_inputs_for_generation was replaced after enable_vdd, "
+                "as PEFT's prompt tuning does"
+            )
         elif self.merged:
             logits, *shares = logits.chunk(1 + len(self._streams))
             for stream, share in zip(self._streams, shares, strict=True):
                 stream.finish_step(outputs, share)
+        self._stepped = False
         alpha, beta = self._strengths
         contrast = vdd_logits(logits, [stream.logits for stream in self._streams], alpha, beta)
         if (broken := contrast[:, 0].isnan()).any():
@@ -172,9 +185,21 @@ class Contrast:
             stock(stream.cache, beams)
         return stock(cache, beams)
 
+    def finish_beams(self, stock: Callable, /, **arguments: Any) -> tuple[Tensor, ...]:
+        """Where the cutoff leaves fewer answers than beams, repeat the best one.
+
+        Beam search fills the spare places with empty answers or ones that go on past their end, at a sum of -1e9.
+        """
+        sequences, scores, indices, finished = stock(**arguments)
+        real = finished & (scores * (indices >= 0).sum(2).float() ** arguments["length_penalty"] > -1e6)
+        spare = (~real & real[:, :1])[..., None]
+        return sequences[:, :1].where(spare, sequences), scores, indices[:, :1].where(spare, indices), finished
+
     def _start(self, rows: int, cache: Any, device: torch.device) -> None:
         copies = rows // len(self._references[0]["input_ids"])
         room = self._room if getattr(cache, "is_compileable", False) else None
+        if self._shares_passes:
+            self._shares_passes = takes_lanes(self._decoder.config, int(cache.get_seq_length()) + self._room)
         self._streams = [prefill(self._model, inputs, copies, room) for inputs in self._references]
         for index, value in enumerate(self._strengths):
             if isinstance(value, Tensor):
@@ -184,10 +209,11 @@ class Contrast:
 class Fallback:
     """If rules such as min_new_tokens or a grammar ban every token that the cutoff kept, take the best they allow.
 
-    A cut token goes through the rules as a very low but finite score, so that a ban on it still shows.
+    A cut token goes through the rules as a very low but finite score, so that a ban on it still shows. Some rules ban
+    with -1e9 in place of -inf. The token that is taken scores its plain log-probability, so a beam pays for it.
     """
 
-    CUT, BANNED = -1e20, -1e30
+    CUT, BANNED = -1e6, -1e8
     logits: Tensor
     _cut: Tensor
 
@@ -197,7 +223,8 @@ class Fallback:
 
     def after_rules(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         allowed = scores > self.BANNED
-        best = self.logits.to(scores.device).masked_fill(~allowed, -torch.inf).argmax(1, keepdim=True)
-        stranded = ~(allowed & ~self._cut).any(1, keepdim=True) & allowed.gather(1, best)
+        log_probs = self.logits.to(scores.device, torch.float32).log_softmax(1)
+        log_prob, best = log_probs.masked_fill(~allowed, -torch.inf).max(1, keepdim=True)
+        stranded = ~(allowed & ~self._cut).any(1, keepdim=True) & log_prob.isfinite()
         scores = scores.masked_fill(self._cut, -torch.inf)
-        return scores.scatter(1, best, scores.gather(1, best).masked_fill(stranded, 0.0))
+        return scores.scatter(1, best, log_prob.where(stranded, scores.gather(1, best)))
