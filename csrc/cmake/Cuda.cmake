@@ -24,7 +24,8 @@ if(NOT nvcc_version MATCHES "release ([0-9]+)" OR CMAKE_MATCH_1 LESS 12)
 endif()
 
 if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-  # The source differs only at sm_90, so nvcc's slow front end runs twice, not once for each architecture.
+  # The source differs only at sm_80 and sm_90, so nvcc's slow front end runs three times,
+  # not once for each architecture.
   set(CMAKE_CUDA_ARCHITECTURES OFF)
   execute_process(COMMAND ${CMAKE_CUDA_COMPILER} --list-gpu-code OUTPUT_VARIABLE listed COMMAND_ERROR_IS_FATAL ANY)
   string(REGEX MATCHALL "[0-9]+" listed "${listed}")
@@ -32,6 +33,8 @@ if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
   foreach(architecture ${listed})
     if(architecture GREATER_EQUAL 90)
       list(APPEND gencode -gencode=arch=compute_90,code=sm_${architecture})
+    elseif(architecture GREATER_EQUAL 80)
+      list(APPEND gencode -gencode=arch=compute_80,code=sm_${architecture})
     elseif(architecture GREATER_EQUAL 75)
       list(APPEND gencode -gencode=arch=compute_75,code=sm_${architecture})
     endif()

@@ -6,11 +6,18 @@
 
 namespace sofa::cuda {
 
+// While one block waits, the other loads. sm_75 has shared memory for one, which may take all the registers.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
+constexpr int kResidentBlocks = 1;
+#else
+[[maybe_unused]] constexpr int kResidentBlocks = 2;
+#endif
+
 struct LogitsPage {
   uint64_t least;
 };
 
-__global__ void __launch_bounds__(kThreads, 2)
+__global__ void __launch_bounds__(kThreads, kResidentBlocks)
     logits_kernel(const __grid_constant__ vdd::Problem problem, Teams teams) {
   Team<LogitsPage> team(teams);
   const int64_t row = divided(blockIdx.x, team.size);
@@ -106,7 +113,7 @@ class Pool {
   Rank best_ = vdd::kWorstRank;
 };
 
-__global__ void __launch_bounds__(kThreads, 2)
+__global__ void __launch_bounds__(kThreads, kResidentBlocks)
     sample_kernel(const __grid_constant__ vdd::Problem problem, Teams teams) {
   SampleTeam team(teams);
   const int64_t row = divided(blockIdx.x, team.size);
