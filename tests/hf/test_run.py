@@ -52,6 +52,7 @@ def test_run_gives_the_answers_of_the_python_calls(smolvlm, photos, capsys, tile
         (["Hi", "sample:dog"], "chelsea"),
         (["<image> or <image>", "sample:coffee"], "2 <image> marks for 1 images"),
         (["Hi", "sample:coffee", "--sigma", "2"], "--sigma"),
+        (["Hi", "sample:coffee", "--seed", str(2**64)], "--seed"),
         (["Hi", "sample:coffee", "--vdd", "blank"], "--vdd"),
         (["Hi", "sample:coffee", "--alpha", "2"], "need --vdd"),
         (["Hi", "sample:coffee", "--device", "abacus"], "abacus"),
