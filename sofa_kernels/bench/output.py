@@ -3,7 +3,6 @@
 import textwrap
 from pathlib import Path
 
-from ..checks import check_choice
 from ..tables import format_table
 from .harness import Result
 
@@ -34,15 +33,6 @@ def table(results: list[Result]) -> str:
         if result.status != "ok"
     ]
     return "\n".join([results[0].case, format_table(_HEADER, rows), *absent])
-
-
-def check_plot(path: Path) -> None:
-    """Fail now, and not after a long run, if `plot` could not write to `path`."""
-    from matplotlib.backend_bases import FigureCanvasBase
-
-    check_choice("the plot's extension", path.suffix[1:].lower(), FigureCanvasBase.get_supported_filetypes())
-    if not path.parent.is_dir():
-        raise FileNotFoundError(f"the plot's folder {path.parent} does not exist")
 
 
 def plot(results: list[Result], device: str, path: Path) -> None:

@@ -3,7 +3,6 @@
 import argparse
 import json
 import re
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ from .. import bench
 from ..bench import harness, output
 from ..checks import check_number
 from ..environment import best_device, describe
+from . import plots
 
 
 def register(commands: Any) -> None:
@@ -25,15 +25,14 @@ def register(commands: Any) -> None:
     parser.add_argument("--dtype", choices=["float16", "bfloat16", "float32"], help="default: the suite's own")
     parser.add_argument("--seconds", type=float, help="time to spend on each contender")
     parser.add_argument("--json", action="store_true", help="print one JSON object a line in place of the tables")
-    parser.add_argument("--plot", type=Path, metavar="FILE", help="also draw the results to FILE")
+    plots.add_option(parser)
     parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> int:
     if arguments.seconds is not None:
         check_number("--seconds", arguments.seconds, 0)
-    if arguments.plot:
-        output.check_plot(arguments.plot)
+    plots.check(arguments.plot)
     settings = harness.Settings(
         device=best_device(arguments.device),
         quick=arguments.quick,

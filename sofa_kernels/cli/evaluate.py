@@ -6,9 +6,8 @@ import inspect
 from pathlib import Path
 from typing import Any
 
-from . import model_options
+from . import model_options, plots
 
-_PLOT_FORMATS = (".png", ".svg", ".pdf", ".jpg")
 _REFERENCES = "none, unk, both, vcd, noise, zeros or ones"
 
 
@@ -44,7 +43,7 @@ def _command(commands: Any, name: str, purpose: str, limited: str = "examples (d
     parser.add_argument("--limit", type=int, metavar="N", help=f"use a random N {limited}")
     parser.add_argument("--seed", type=int, help="default: 0")
     parser.add_argument("--json", action="store_true", help="print JSON, with every prediction, in place of tables")
-    parser.add_argument("--plot", type=Path, metavar="FILE", help=f"also draw to FILE ({', '.join(_PLOT_FORMATS)})")
+    plots.add_option(parser)
     parser.add_argument(
         "--store",
         type=Path,
@@ -70,9 +69,7 @@ def _run(name: str, arguments: argparse.Namespace) -> None:
         names = inspect.signature(function).parameters.keys() - {"examples", "model"}
         return {key: value for key, value in vars(arguments).items() if key in names and value is not None}
 
-    plot = arguments.plot
-    if plot and (plot.suffix.lower() not in _PLOT_FORMATS or not plot.parent.is_dir()):
-        raise ValueError(f"--plot must be a {', '.join(_PLOT_FORMATS)} file in a folder that exists, got {str(plot)!r}")
+    plots.check(arguments.plot)
     measure = getattr(evaluation, name)
     options = given(measure)
     if getattr(arguments, "reference", None) is not None:
@@ -83,5 +80,5 @@ def _run(name: str, arguments: argparse.Namespace) -> None:
     runner = evaluation.Runner(lambda: model_options.load(arguments), **given(evaluation.Runner))
     report = measure(runner, examples, **options)
     print(report.to_json() if arguments.json else report)
-    if plot:
-        report.plot(plot)
+    if arguments.plot:
+        report.plot(arguments.plot)

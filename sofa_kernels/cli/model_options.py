@@ -39,8 +39,11 @@ def load(arguments: argparse.Namespace) -> tuple[Any, Any]:
     if not hasattr(images, "do_image_splitting"):
         if arguments.tiles is not None:
             raise ValueError(f"--tiles and --no-tiles are for SmolVLM and Idefics, not for {model.name_or_path}")
-    elif arguments.tiles is not None or model.device.type == "cpu":
-        images.do_image_splitting = bool(arguments.tiles)
+    elif arguments.tiles is not None:
+        images.do_image_splitting = arguments.tiles
+    elif model.device.type == "cpu" and images.do_image_splitting:
+        print("sofa-kernels: on a CPU each image is read whole; --tiles sees more detail, slowly", file=sys.stderr)
+        images.do_image_splitting = False
     return model, processor
 
 

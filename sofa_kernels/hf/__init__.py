@@ -3,7 +3,7 @@
 try:
     import transformers  # noqa: F401
 except ModuleNotFoundError as error:
-    raise ImportError(f"running a model needs the hf extra: pip install 'sofa_kernels[hf]' ({error})") from error
+    raise ImportError(f"running a model needs `pip install '.[hf]'` in the source folder ({error})") from error
 
 from .attachment import is_enabled
 from .calibration import LabelProbs, calibrate_labels, label_log_probs, weigh_labels

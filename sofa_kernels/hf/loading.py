@@ -56,7 +56,7 @@ def sample_photo(name: str) -> Path:
     check_choice("the sample photo", name, SAMPLE_PHOTOS)
     package = importlib.util.find_spec("skimage")
     if package is None or package.origin is None:
-        raise ImportError("the sample photos come with scikit-image: pip install 'sofa_kernels[hf]'")
+        raise ImportError("the sample photos come with scikit-image: pip install scikit-image")
     return Path(package.origin).parent / "data" / SAMPLE_PHOTOS[name]
 
 
