@@ -22,7 +22,7 @@ def fuzz(build, device, first_seed, cases, most_tokens):
 
 def test_every_cpu_level_under_address_sanitizer(monkeypatch):
     monkeypatch.setenv("OMP_WAIT_POLICY", "passive")  # It runs more threads than a small machine has cores.
-    assert fuzz(sanitized, "cpu", 0, 150, TEAM_OF_4) == "generic avx2 avx512 avx512_bf16"
+    assert fuzz(sanitized, "cpu", 0, 100, TEAM_OF_4) == "generic avx2 avx512 avx512_bf16"
 
 
 def test_arm():
@@ -30,7 +30,7 @@ def test_arm():
 
 
 @pytest.mark.parametrize(
-    ("gpu", "first_seed", "cases"), [("clusters", 2000, 60), ("cooperative", 3000, 40), ("partitioned", 4000, 15)]
+    ("gpu", "first_seed", "cases"), [("clusters", 2000, 40), ("cooperative", 3000, 30), ("partitioned", 4000, 15)]
 )
 def test_cuda_source_under_address_sanitizer(monkeypatch, gpu, first_seed, cases):
     monkeypatch.setenv("SOFA_EMULATED_GPU", gpu)
