@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..decoding import vdd_logits, vdd_sample
 from .harness import Case, Contender, Settings
-from .meters import Call, replayed
+from .meters import Call, Replay
 
 _SIZES = [(1, 32000), (1, 152064), (1, 262144), (8, 128256), (32, 152064), (256, 32000), (256, 262144)]
 _CROWDED_SIZES = [(1, 32000), (1, 152064), (32, 152064)]
@@ -151,4 +151,4 @@ def _repeated(prepare: Callable[[], Call]) -> Call:
 
 
 def _replayed(prepare: Callable[[], Call]) -> Call:
-    return replayed(partial(_repeated, prepare))
+    return Replay(partial(_repeated, prepare))
