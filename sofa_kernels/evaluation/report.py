@@ -5,9 +5,11 @@ import os
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
+from matplotlib.transforms import offset_copy
 
 from ..tables import format_table
 from .statistics import Estimate
@@ -52,17 +54,18 @@ class Report:
         """Draw the charts to an image file, whose extension gives the format."""
         grid = [_group(self.tables[chart.table], chart.panel) for chart in self.charts]
         columns = max(map(len, grid))
-        figure = Figure(figsize=(max(6.0, 4.2 * columns), 3.4 * len(grid)), dpi=120, layout="constrained")
+        figure = Figure(figsize=(max(7.0, 4.2 * columns), 3.4 * len(grid)), dpi=120, layout="constrained")
         rows = figure.subplots(len(grid), columns, squeeze=False, sharey="row")
         for chart, panels, row in zip(self.charts, grid, rows, strict=True):
             for axes, (name, points) in zip(row, panels.items(), strict=False):
-                _draw(axes, chart, points)
+                axes.set_xscale("log" if name in chart.log_x else "linear")
+                _draw(figure, axes, chart, points)
                 axes.set_title(chart.table if chart.panel is None else f"{chart.panel}: {name}", fontsize=10)
-                if name in chart.log_x:
-                    axes.set_xscale("log")
             row[0].set_ylabel(f"{chart.y} (%)")
             if chart.series and row[0].lines:
-                row[0].legend(title=chart.series, fontsize=8, title_fontsize=8)
+                row[-1].legend(
+                    *row[0].get_legend_handles_labels(), title=chart.series, bbox_to_anchor=(1, 1), loc="upper left"
+                )
         figure.savefig(path)
 
 
@@ -73,13 +76,18 @@ def _group(rows: list[Row], column: str | None) -> dict[Any, list[Row]]:
     return groups
 
 
-def _draw(axes: Axes, chart: Chart, rows: list[Row]) -> None:
-    for index, (name, line) in enumerate(_group(rows, chart.series).items()):
+def _draw(figure: Figure, axes: Axes, chart: Chart, rows: list[Row]) -> None:
+    series = _group(rows, chart.series)
+    for index, (name, line) in enumerate(series.items()):
         points: dict[Any, Estimate] = {row[chart.x]: row[chart.y] for row in line if row[chart.y] is not None}
         if points:
-            value, low, high = ([100 * getattr(y, part) for y in points.values()] for part in ("value", "low", "high"))
-            axes.plot(list(points), value, marker="o", markersize=4, color=f"C{index}", label=str(name))
-            axes.fill_between(list(points), low, high, color=f"C{index}", alpha=0.1, linewidth=0)
+            value, low, high = 100 * np.array([(y.value, y.low, y.high) for y in points.values()]).T
+            style = {"marker": "o", "markersize": 4, "elinewidth": 0.6, "color": f"C{index}", "label": str(name)}
+            drawn = axes.errorbar(list(points), value, [value - low, high - value], **style)
+            # Side by side, or methods that agree would hide each other.
+            shift = offset_copy(axes.transData, figure, 4 * index - 2 * len(series) + 2, 0, "points")
+            for artist in drawn.get_children():
+                artist.set_transform(shift)
     if not axes.lines:
         axes.text(0.5, 0.5, "no answer could be parsed", ha="center", transform=axes.transAxes)
     if all(isinstance(row[chart.x], int) for row in rows):

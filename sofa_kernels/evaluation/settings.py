@@ -51,8 +51,8 @@ def sweep(
         {
             "parameter": parameter,
             "value": value,
-            "choosing split": share(choose[name], choose_groups),
-            "reporting split": share(report[name], groups),
+            "accuracy (choose)": share(choose[name], choose_groups),
+            "accuracy (report)": share(report[name], groups),
         }
         for name, (parameter, value) in zip(SETTINGS, GRID, strict=True)
     ]
@@ -78,5 +78,5 @@ def sweep(
         "replies": len(predictions),
         "unparsable": sum(row["prediction"] is None for row in predictions),
     }
-    chart = Chart("accuracy by setting", "value", "reporting split", panel="parameter", log_x=("top_k",))
+    chart = Chart("accuracy by setting", "value", "accuracy (report)", panel="parameter", log_x=("top_k",))
     return Report(summary, {"accuracy by setting": grid, "on the reporting split": outcome}, predictions, [chart])

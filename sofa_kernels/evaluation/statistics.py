@@ -22,7 +22,9 @@ class Estimate:
     n: int
 
     def __str__(self) -> str:
-        return f"{100 * self.value:.1f} [{100 * self.low:.1f}, {100 * self.high:.1f}]"
+        digits = 2 if self.low >= 0 and self.high < 0.02 else 1  # Attention weights can be this small.
+        value, low, high = (f"{100 * x:.{digits}f}" for x in (self.value, self.low, self.high))
+        return f"{value} [{low}, {high}]"
 
 
 def share(

@@ -66,17 +66,16 @@ def test_a_contrast_replies_as_enable_vdd_does(runner, pictures, reference):
 @pytest.mark.parametrize("family", ["llava", "qwen2_vl", "qwen3_5", "gemma3"])
 def test_each_setting_continues_its_own_tokens(family):
     model, inputs = tiny_model(family), tiny_inputs(family, (2,))
-    settings = [GREEDY, *[Setting(temperature=5, top_k=2)] * 12, Setting(top_p=1e-6)]
+    settings = [GREEDY, *[Setting(temperature=50, top_k=3)] * 16, Setting(top_p=1e-6)]
     greedy = model.generate(**inputs, max_new_tokens=4)[0, -4:].tolist()
-    first_two = hf.prefill(model, inputs).logits[0].topk(2).indices.tolist()
-    stop = hf.prefill(model, inputs).step(torch.tensor(first_two[1:])).argmax().item()
+    stop = hf.prefill(model, inputs).logits[0].topk(3).indices[2].item()
     drawn = decode([hf.prefill(model, inputs)], settings, None, 4, [stop], seed=0)
     assert drawn[0] == drawn[-1] == greedy[: [*greedy, stop].index(stop)]
-    assert len(set(map(tuple, drawn))) > 4 and first_two[1:] in drawn
+    assert len(set(map(tuple, drawn))) > 4 and [] in drawn
     for tokens in set(map(tuple, drawn)):
         alone = hf.prefill(model, inputs)
         for token in [*tokens, stop][:4]:
-            assert token in alone.logits[0].topk(2).indices
+            assert token in alone.logits[0].topk(3).indices
             alone.step(torch.tensor([token]))
 
 
