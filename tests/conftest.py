@@ -8,6 +8,8 @@ from unittest import mock
 import pytest
 import torch
 
+from sofa_kernels import native
+
 HAS_GPU = torch.cuda.is_available()
 
 if not HAS_GPU and importlib.util.find_spec("triton"):
@@ -44,3 +46,24 @@ def outside():
         with mock.patch.dict(os.environ, TRITON_INTERPRET="0"):
             pool.submit(int).result()
         yield lambda function, *args, **kwargs: pool.submit(function, *args, **kwargs).result()
+
+
+def runs_here(level):
+    try:
+        with native.forced_cpu_level(level):
+            return True
+    except NotImplementedError:
+        return False
+
+
+@pytest.fixture(params=[] if native.unavailable_reason() else list(filter(runs_here, native.CPU_LEVELS)))
+def level(request):
+    with native.forced_cpu_level(request.param):
+        yield request.param
+
+
+@pytest.fixture
+def set_threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
