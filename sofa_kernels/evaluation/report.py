@@ -58,8 +58,9 @@ class Report:
         rows = figure.subplots(len(grid), columns, squeeze=False, sharey="row")
         for chart, panels, row in zip(self.charts, grid, rows, strict=True):
             for axes, (name, points) in zip(row, panels.items(), strict=False):
-                axes.set_xscale("log" if name in chart.log_x else "linear")
                 _draw(figure, axes, chart, points)
+                if name in chart.log_x:
+                    axes.set_xscale("log")
                 axes.set_title(chart.table if chart.panel is None else f"{chart.panel}: {name}", fontsize=10)
             row[0].set_ylabel(f"{chart.y} (%)")
             if chart.series and row[0].lines:
@@ -82,7 +83,7 @@ def _draw(figure: Figure, axes: Axes, chart: Chart, rows: list[Row]) -> None:
         points: dict[Any, Estimate] = {row[chart.x]: row[chart.y] for row in line if row[chart.y] is not None}
         if points:
             value, low, high = 100 * np.array([(y.value, y.low, y.high) for y in points.values()]).T
-            style = {"marker": "o", "markersize": 4, "elinewidth": 0.6, "color": f"C{index}", "label": str(name)}
+            style: Row = {"marker": "o", "markersize": 4, "elinewidth": 0.6, "color": f"C{index}", "label": str(name)}
             drawn = axes.errorbar(list(points), value, [value - low, high - value], **style)
             # Side by side, or methods that agree would hide each other.
             shift = offset_copy(axes.transData, figure, 4 * index - 2 * len(series) + 2, 0, "points")
