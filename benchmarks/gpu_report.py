@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).parent.parent
-TOTAL_SECONDS = 465
+TOTAL_SECONDS = 450  # With a few seconds for each step to stop, under eight minutes.
 _LOG_CHARACTERS = 20_000
 
 
@@ -93,11 +93,11 @@ def run_step(step: Step, seconds: float | None) -> dict[str, Any]:
 
 
 def report(chosen: list[Step], path: Path, total_seconds: float | None) -> list[dict[str, Any]]:
-    records, began, shares_due = [], time.monotonic(), 0.0
+    records, spare = [], 0.0
     for step in chosen:
-        shares_due += step.seconds / sum(other.seconds for other in chosen)
-        seconds = total_seconds and began + shares_due * total_seconds - time.monotonic()
+        seconds = total_seconds and spare + total_seconds * step.seconds / sum(other.seconds for other in chosen)
         records.append(run_step(step, seconds))
+        spare = max(0, (seconds or 0) - records[-1].get("seconds", 0))
         path.write_text(json.dumps(records, indent=1))
         print(f"{step.name}: {records[-1]['status']}", flush=True)
     return records

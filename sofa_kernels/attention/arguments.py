@@ -10,7 +10,7 @@ from ..spans import ImageSpans
 def autocast(*tensors: Tensor) -> tuple[Tensor, ...]:
     """Follow autocast as torch's own attention does: under it, models often hand over q and v in different types."""
     device = tensors[0].device.type
-    if not (torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)):
+    if device == "meta" or not torch.is_autocast_enabled(device):
         return tensors
     dtype = torch.get_autocast_dtype(device)
     return tuple(x.to(dtype) if x.is_floating_point() and x.dtype != torch.float64 else x for x in tensors)

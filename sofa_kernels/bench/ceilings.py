@@ -8,12 +8,14 @@ from .. import native
 from ..attention import cpu
 from .meters import Call, time_calls
 
+_TRIES = 8  # The best one counts: a thread that has just woken may share a core for a while.
+
 
 @functools.cache
 def flops(device: torch.device, dtype: torch.dtype) -> float:
     """FLOP/s of bare multiply-adds on a CPU with the C library, and otherwise of a large matrix product."""
     if device.type == "cpu" and native.unavailable_reason() is None:
-        return cpu.fma_limit(dtype)
+        return max(cpu.fma_limit(dtype) for _ in range(_TRIES))
     size = 1024 if device.type == "cpu" else 8192
     x = torch.randn(size, size, device=device, dtype=torch.float32 if device.type == "cpu" else dtype)
     return 2 * size**3 / _best_seconds(lambda: x @ x, device)
@@ -27,4 +29,4 @@ def bandwidth(device: torch.device) -> float:
 
 
 def _best_seconds(call: Call, device: torch.device) -> float:
-    return min(time_calls(call, 2, device) for _ in range(4))
+    return min(time_calls(call, 2, device) for _ in range(_TRIES))

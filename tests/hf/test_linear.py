@@ -6,7 +6,6 @@ import torch
 from sofa_kernels import native
 from sofa_kernels.hf import enable_sofa, enable_vdd, linear
 from tests import native_builds
-from tests.cpu_attention.conftest import level  # noqa: F401
 
 from .oracle import generate
 from .tiny import tiny_example, tiny_model
