@@ -14,7 +14,7 @@ pytestmark = pytest.mark.skipif(bool(native.unavailable_reason()), reason="needs
 
 
 @pytest.mark.parametrize("dtype", native.DTYPE_CODES)
-def test_against_float64(level, dtype):  # noqa: F811
+def test_against_float64(level, dtype):
     for rows, inputs, outputs in [(1, 1, 1), (2, 576, 192), (3, 33, 131), (5, 1000, 7), (16, 64, 66)]:
         x, weight = torch.randn(rows, 1, inputs).to(dtype), torch.randn(outputs, inputs).to(dtype)
         for bias in (None, torch.randn(outputs).to(dtype)):
