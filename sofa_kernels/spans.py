@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 import torch.utils._pytree as pytree
@@ -59,7 +59,8 @@ class ImageSpans:
         plan = planning.build(ids)
         if readable(plan):
             for row in planning.invalid_rows(plan).nonzero().flatten().tolist():
-                _check_row(f"ids[{row}]", _runs(ids[row].tolist()), ids.shape[1])
+                spans = [(*run, image) for image, run in equal_runs(ids[row].tolist()) if image != planning.TEXT]
+                _check_row(f"ids[{row}]", spans, ids.shape[1])
         return cls._from_plan(plan)
 
     @property
@@ -145,14 +146,13 @@ def _read_row(name: str, row: Iterable[Sequence[int]], length: int) -> list[Span
     return labelled
 
 
-def _runs(ids: list[int]) -> list[Span]:
-    runs, start = [], 0
-    for image, tokens in itertools.groupby(ids):
-        end = start + len(list(tokens))
-        if image != planning.TEXT:
-            runs.append((start, end, image))
+def equal_runs(values: list[int]) -> Iterator[tuple[int, tuple[int, int]]]:
+    """Each stretch of equal values, as (value, (start, end))."""
+    start = 0
+    for value, group in itertools.groupby(values):
+        end = start + len(list(group))
+        yield value, (start, end)
         start = end
-    return runs
 
 
 def _check_row(name: str, spans: list[Span], length: int) -> None:

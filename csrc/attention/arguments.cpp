@@ -5,12 +5,12 @@
 #include <cmath>
 #include <initializer_list>
 
+#include "common/arguments.h"
 #include "common/status.h"
 
 namespace sofa {
 namespace {
 
-constexpr int64_t kMaxThreads = 4096;
 constexpr double kMaxOffset = 0x1p56;  // past any address space, and far from overflow
 
 void check_range(const char* name, int64_t value, int64_t lowest, int64_t highest) {
@@ -30,8 +30,7 @@ void check_array(const char* name, const void* data, size_t alignment, std::init
     empty |= axis.size == 0;
   }
   SOFA_REQUIRE(data || empty, "%s must not be NULL", name);
-  SOFA_REQUIRE(reinterpret_cast<uintptr_t>(data) % alignment == 0, "%s must be aligned to %zu bytes, got %p", name,
-               alignment, data);
+  check_aligned(name, data, alignment);
 }
 
 void check_sizes(const sofa_attention_args& args) {

@@ -2,13 +2,12 @@
 #include <cinttypes>
 #include <cstdlib>
 
+#include "common/arguments.h"
 #include "common/status.h"
 #include "vdd/kernels.h"
 
 namespace sofa::vdd {
 namespace {
-
-constexpr int kMaxThreads = 4096;
 
 bool within_limits(int64_t batch, int64_t vocab) {
   return 0 <= batch && batch <= SOFA_VDD_MAX_BATCH && 1 <= vocab && vocab <= SOFA_VDD_MAX_VOCAB;
@@ -18,8 +17,7 @@ bool within_limits(const sofa_vdd_launch& launch) { return 0 <= launch.threads &
 
 void check_pointer(const char* name, const void* pointer, size_t alignment) {
   SOFA_REQUIRE(pointer, "%s must not be NULL", name);
-  SOFA_REQUIRE(reinterpret_cast<uintptr_t>(pointer) % alignment == 0, "%s must be aligned to %zu bytes, got %p", name,
-               alignment, pointer);
+  check_aligned(name, pointer, alignment);
 }
 
 void check_matrix(const char* name, const sofa_vdd_matrix& matrix, int64_t batch) {

@@ -13,6 +13,8 @@ from typing import Any
 
 import torch
 
+from ..spans import equal_runs
+
 Run = tuple[int, int]
 Image = list[Run]
 Rows = list[list[Image]]
@@ -45,14 +47,6 @@ class Prompt:
         if self.inputs.get(name) is None:
             raise ValueError(f"the prompt has image tokens but no {name} to tell its images apart; pass image_spans=")
         return self.inputs[name]
-
-
-def equal_runs(values: list[int]) -> Iterable[tuple[int, Run]]:
-    start = 0
-    for value, group in itertools.groupby(values):
-        end = start + len(list(group))
-        yield value, (start, end)
-        start = end
 
 
 def each_run(prompt: Prompt) -> Rows:

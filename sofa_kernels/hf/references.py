@@ -10,8 +10,9 @@ from transformers import AutoTokenizer
 
 from ..checks import check_choice, check_integer
 from ..plan import TEXT
+from ..spans import equal_runs
 from .families import family_of, find_image_ids, unknown_family
-from .finders import Prompt, Run, equal_runs
+from .finders import Prompt, Run
 from .inputs import CACHE_NAMES, PIXELS, given_image_ids, may_hold_images, padding_mask, sequence_in
 from .parts import unwrap
 from .strippers import without
