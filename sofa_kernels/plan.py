@@ -10,7 +10,7 @@ order, and every SoFA mask is one threshold a row:
     POSITION     1  2  4  5  .  .  .    where each packed token came from
 
 A plan is int32 [batch, FIELDS, length]. Building one never syncs and never indexes out of range: an invalid row
-becomes -1 throughout, and the kernels answer it with NaN.
+becomes INVALID throughout, and the kernels answer it with NaN.
 """
 
 import torch
@@ -65,7 +65,7 @@ def build(image_ids: Tensor) -> Tensor:
 
     image, image_end = (torch.where(is_image, field.gather(1, slot), TEXT) for field in (image, image_end))
     fields = torch.stack([image, rank, image_end, position], 1)
-    return fields.masked_fill(invalid[:, None, None], -1).int()
+    return fields.masked_fill(invalid[:, None, None], INVALID).int()
 
 
 def invalid_rows(plan: Tensor) -> Tensor:

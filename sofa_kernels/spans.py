@@ -77,7 +77,7 @@ class ImageSpans:
 
     @property
     def image_ids(self) -> Tensor:
-        """[batch, length] int32: -1 for text, else 0, 1, 2... for the images in order of appearance."""
+        """[batch, length] int32: -1 for text, else 0, 1, 2... for the images in order. An invalid row is all -2."""
         return self.plan[:, planning.IMAGE].clone()
 
     def to(self, device: torch.device | str) -> ImageSpans:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from transformers import GenerationMixin
 
+from ..plan import INVALID
 from ..spans import ImageSpans
 
 CACHE_NAMES = ("cache", "past_key_values")
@@ -93,7 +94,10 @@ def given_image_ids(spans: Any, batch: int, length: int) -> Tensor:
         raise TypeError(f"image_spans must be ImageSpans or a list of spans for each row, got {type(spans).__name__}")
     if spans.length != length or spans.batch not in (1, batch):
         raise ValueError(f"image_spans must cover {batch} rows of {length} tokens, cached ones included, got {spans}")
-    return spans.image_ids.cpu().expand(batch, length)
+    image_ids = spans.image_ids.cpu()
+    for row in (image_ids == INVALID).any(1).nonzero().flatten().tolist():  # Spans made on a GPU come unchecked.
+        raise ValueError(f"image_spans of row {row} overlap, interleave or leave the sequence")
+    return image_ids.expand(batch, length)
 
 
 def left_padded(inputs: Mapping[str, Any]) -> dict[str, Any]:

@@ -179,3 +179,12 @@ def test_images_that_are_already_encoded(family):
     with enable_sofa(model):
         encoded = {"mm_encoder_outputs": {"image": model.model.get_image_features(**inputs)}}
         assert torch.equal(generate(model, text | encoded)[1], generate(model, text | inputs)[1])
+
+
+def test_spans_that_a_device_could_not_check_are_refused(monkeypatch):
+    model, inputs = tiny_model("llava"), tiny_example("llava").inputs
+    with monkeypatch.context() as as_on_a_gpu:
+        as_on_a_gpu.setattr("sofa_kernels.spans.readable", lambda tensor: False)
+        overlapping = sk.ImageSpans(torch.tensor([[(0, 3), (2, 5)]]), inputs["input_ids"].shape[1])
+    with enable_sofa(model), pytest.raises(ValueError, match="image_spans of row 0"):
+        model(**inputs, image_spans=overlapping)
