@@ -1,7 +1,7 @@
 """Linear layers for VDD's shared step on a CPU.
 
 Sharing a pass pays only if a second row costs less than the first. In torch's CPU products of two or three rows it
-does not, short of bfloat16 instructions, so those steps use a kernel that fetches each weight once for all rows.
+does not, so those steps use a kernel that fetches each weight once for all rows.
 """
 
 import ctypes
@@ -17,13 +17,12 @@ from .. import native
 from .attachment import patch
 
 MAX_ROWS = 16
-LEVELS = ("avx2", "avx512")
 _ARGUMENTS = (ctypes.c_int32, *[ctypes.c_void_p] * 4, *[ctypes.c_int64] * 3, ctypes.c_int32)
 
 
 def share_weight_reads(undo: ExitStack, model: Any, sharing: Callable[[], bool]) -> None:
     """Route the model's plain CPU linear layers to the kernel, for as long as `sharing()` is true."""
-    if native.unavailable_reason() or native.cpu_level() not in LEVELS:
+    if native.unavailable_reason() or native.cpu_level() == "generic":
         return
     for layer in model.modules():
         # A layer with a forward of its own belongs to accelerate or to tensor parallelism.

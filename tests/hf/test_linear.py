@@ -32,14 +32,12 @@ def test_a_nan_stays_in_its_row():
 @pytest.fixture
 def shapes(monkeypatch):
     """The shapes of the weights that reach the kernel."""
-    if native.cpu_level() not in linear.LEVELS:
-        pytest.skip("torch's own products serve this CPU")
     seen, kernel = [], linear.few_row_linear
     monkeypatch.setattr(linear, "few_row_linear", lambda *args: seen.append(args[1].shape) or kernel(*args))
     return seen
 
 
-def test_only_shared_steps_of_plain_layers_use_it(shapes):
+def test_only_shared_steps_of_plain_layers_use_it(shapes, level):
     model, inputs = tiny_model("llava"), tiny_example("llava").inputs
     model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.T.contiguous().T)
     with enable_vdd(model), torch.no_grad():
@@ -49,7 +47,7 @@ def test_only_shared_steps_of_plain_layers_use_it(shapes):
             generate(model, inputs, 2)
         assert not shapes
         generate(model, inputs, 3)
-    assert len(shapes) == 2 * 4 * 7
+    assert len(shapes) == (0 if level == "generic" else 2 * 4 * 7)
     assert model.lm_head.weight.shape not in shapes
 
 
