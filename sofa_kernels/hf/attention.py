@@ -18,6 +18,7 @@ from .masks import Visibility, lean_mask
 from .plans import Plan
 
 PREFIX = "sofa_kernels_"
+_LONG_CACHE = 1024  # In float32, SDPA's lower cost a call wins below this many keys.
 Output = tuple[Tensor, Tensor | None]
 
 
@@ -132,9 +133,10 @@ def _eager(module: Any, *args: Any, **options: Any) -> Output:
 
 
 def _fastest(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **options: Any) -> Output:
-    """SDPA, but for unmasked 16-bit decode steps on a CPU, where our kernel is the quicker."""
-    plain = mask is None and query.shape[2] == 1 and not options.get("dropout") and not torch.compiler.is_compiling()
-    if plain and query.is_cpu and query.element_size() == 2:
+    """SDPA, but for the plain decode steps on a CPU where our kernel is the quicker."""
+    plain = mask is None and options.get("position_bias") is None and not options.get("dropout")
+    step = plain and query.is_cpu and query.shape[2] == 1 and not torch.compiler.is_compiling()
+    if step and (query.element_size() == 2 or key.shape[2] >= _LONG_CACHE):
         return sofa_attention(query, key, value, None, scale=options.get("scaling")).transpose(1, 2).contiguous(), None
     return sdpa_attention_forward(module, query, key, value, mask, **options)
 
