@@ -90,6 +90,11 @@ def cpu_level() -> str:
     return text("sofa_cpu_level")
 
 
+def has_wide_vectors() -> bool:
+    """Whether the CPU kernels run on AVX2 or better, where they are known to beat torch's."""
+    return unavailable_reason() is None and cpu_level() != "generic"
+
+
 @contextmanager
 def forced_cpu_level(level: str) -> Iterator[None]:
     """Runs the whole process's CPU kernels at another level. Raises NotImplementedError if this CPU lacks it."""

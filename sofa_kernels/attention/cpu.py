@@ -32,7 +32,7 @@ def unavailable(problem: Problem, by_name: bool) -> str | None:
 
 def _torch_may_be_faster(dtype: torch.dtype) -> bool:
     """Torch can reach Intel's AMX and Arm's matrix extensions, which the kernel does not use."""
-    return _has_amx_for(dtype) or native.cpu_level() == "generic"
+    return _has_amx_for(dtype) or not native.has_wide_vectors()
 
 
 @functools.cache

@@ -12,6 +12,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import eager_mask, sdpa_mask
 
+from .. import native
 from ..attention import sofa_attention
 from .inputs import refuse_packing
 from .masks import Visibility, lean_mask
@@ -133,12 +134,23 @@ def _eager(module: Any, *args: Any, **options: Any) -> Output:
 
 
 def _fastest(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **options: Any) -> Output:
-    """SDPA, but for the plain decode steps on a CPU where our kernel is the quicker."""
-    plain = mask is None and options.get("position_bias") is None and not options.get("dropout")
-    step = plain and query.is_cpu and query.shape[2] == 1 and not torch.compiler.is_compiling()
-    if step and (query.element_size() == 2 or key.shape[2] >= _LONG_CACHE):
-        return sofa_attention(query, key, value, None, scale=options.get("scaling")).transpose(1, 2).contiguous(), None
-    return sdpa_attention_forward(module, query, key, value, mask, **options)
+    """SDPA, but for the decode steps on a CPU where our kernel is the quicker."""
+    plain = options.get("position_bias") is None and not options.get("dropout")
+    if not (plain and _kernel_is_quicker(query, key) and _hides_only_keys(mask, key)):
+        return sdpa_attention_forward(module, query, key, value, mask, **options)
+    key_mask = None if mask is None else mask[:, 0, 0]
+    output = sofa_attention(query, key, value, None, scale=options.get("scaling"), key_mask=key_mask)
+    return output.transpose(1, 2).contiguous(), None
+
+
+def _kernel_is_quicker(query: Tensor, key: Tensor) -> bool:
+    if torch.compiler.is_compiling() or not query.is_cpu or query.shape[2] != 1 or not native.has_wide_vectors():
+        return False
+    return query.element_size() == 2 or (query.dtype == torch.float32 and key.shape[2] >= _LONG_CACHE)
+
+
+def _hides_only_keys(mask: Tensor | None, key: Tensor) -> bool:
+    return mask is None or (mask.dtype == torch.bool and mask.shape[1:] == (1, 1, key.shape[2]))
 
 
 _OVER_EAGER = functools.partial(_attend, _eager, _eager)

@@ -22,7 +22,7 @@ _ARGUMENTS = (ctypes.c_int32, *[ctypes.c_void_p] * 4, *[ctypes.c_int64] * 3, cty
 
 def share_weight_reads(undo: ExitStack, model: Any, sharing: Callable[[], bool]) -> None:
     """Route the model's plain CPU linear layers to the kernel, for as long as `sharing()` is true."""
-    if native.unavailable_reason() or native.cpu_level() == "generic":
+    if not native.has_wide_vectors():
         return
     for layer in model.modules():
         # A layer with a forward of its own belongs to accelerate or to tensor parallelism.

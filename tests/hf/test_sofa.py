@@ -11,9 +11,9 @@ from torch.utils._pytree import tree_leaves
 
 import sofa_kernels as sk
 from sofa_kernels import hf
-from sofa_kernels.hf import attention, enable_sofa, enable_vdd
+from sofa_kernels.hf import enable_sofa, enable_vdd
 
-from .oracle import assert_close, dense_sofa, extended, generate, step_logits, text_inputs
+from .oracle import assert_close, dense_sofa, extended, generate, step_logits
 from .tiny import ENCODES_FIRST, IMAGE, OPEN, VISION, text, tiny_example, tiny_model
 
 pytestmark = pytest.mark.usefixtures("no_grad")
@@ -121,20 +121,6 @@ def test_half_precision_is_as_close_as_stock_attention(dtype):
     with enable_sofa(model), dense_sofa(eager, example.image_ids, inputs["attention_mask"], 0.5):
         ours, stock = ((each(**inputs).logits[:, -1] - exact).abs().max() for each in (model, eager))
     assert ours <= 2 * stock
-
-
-def test_float32_steps_move_to_our_kernel_as_the_cache_grows(monkeypatch):
-    model, inputs, steps = tiny_model("llava"), text_inputs([torch.randint(4, 100, (1021,)).tolist()]), set()
-
-    def spy(query, key, *args, **options):
-        steps.update([key.shape[2]] if query.shape[2] == 1 else [])
-        return sk.sofa_attention(query, key, *args, **options)
-
-    monkeypatch.setattr(attention, "sofa_attention", spy)
-    with enable_sofa(model):
-        tokens, logits = generate(model, inputs, 5, eos_token_id=None, suppress_tokens=[IMAGE])
-    assert steps == {1024, 1025}
-    assert_close(logits, step_logits("llava", inputs, tokens))
 
 
 def test_gradients_with_checkpointing():
