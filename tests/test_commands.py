@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from benchmarks import gpu_report
-from sofa_kernels import decoding
+from sofa_kernels import decoding, native
 from sofa_kernels.attention.reference import dense_mask
 from sofa_kernels.bench import attention, harness, layouts
 from sofa_kernels.bench.meters import Lap
@@ -56,6 +56,21 @@ def test_bench_gives_json_and_a_plot(capsys, tmp_path):
     assert {result["status"] for result in results} == {"ok"}
     assert max(result["speedup"] for result in results if result["role"] == "peer") == 1
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_bench_runs_at_a_chosen_cpu_level(capsys, level):
+    options = ["--quick", "--only", "2x56", "--seconds", "0.001", "--json", "--cpu-level", level]
+    with native.forced_cpu_level("generic"):
+        assert main(["bench", "attention", "--device", "cpu", *options]) == 0
+        assert native.cpu_level() == "generic"
+    assert {json.loads(line)["machine"]["cpu_level"] for line in capsys.readouterr().out.splitlines()} == {level}
+
+
+def test_a_cpu_level_that_cannot_run_gets_a_message(capsys, monkeypatch):
+    monkeypatch.setattr(native, "_load", lambda: "the native library was not built")
+    monkeypatch.setattr(native, "function", native.function.__wrapped__)
+    assert main(["bench", "--cpu-level", "avx2"]) == 2
+    assert "--cpu-level: the native library was not built" in capsys.readouterr().err
 
 
 def test_only_right_contenders_are_timed_and_ranked():

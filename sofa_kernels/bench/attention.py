@@ -22,7 +22,7 @@ _CHECKED_ROWS = 48
 
 
 def cases(settings: Settings) -> Iterator[Case]:
-    """Every layout at head dim 128 in the device's usual dtype, and two of them in the other shapes and dtypes."""
+    """Every layout at head dim 128 in the device's usual dtype, and a few layouts in the other shapes and dtypes."""
     on_cpu = settings.device.type == "cpu"
     usual = settings.dtype or (torch.float32 if on_cpu else torch.float16)
     if settings.quick:
@@ -30,7 +30,7 @@ def cases(settings: Settings) -> Iterator[Case]:
     else:
         chosen = [(layout, usual, 128) for layout in layouts.COMMON + ([] if on_cpu else layouts.GPU_ONLY)]
         dtypes = [usual] if settings.dtype else dict.fromkeys([usual, torch.bfloat16, torch.float16])
-        varied = (layouts.SHORT, layouts.TYPICAL if on_cpu else layouts.LONG)
+        varied = (layouts.SHORT, layouts.MEDIUM, layouts.TYPICAL) if on_cpu else (layouts.SHORT, layouts.LONG)
         others = [(layout, dtype, head_dim) for layout in varied for dtype in dtypes for head_dim in (64, 128)]
         chosen += [other for other in others if other not in chosen]
     if not on_cpu:  # The targets are for long prompts, so a run that is cut short should have those.

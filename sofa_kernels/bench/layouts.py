@@ -49,6 +49,7 @@ def prompt(name: str, images: list[int], tokens: int, tiles: int = 1, text: int 
 
 
 SHORT = prompt("2x56", [2], 56)
+MEDIUM = prompt("4x500", [4], 500)
 TYPICAL = prompt("8x576", [8], 576)
 LONG = prompt("20x576", [20], 576)
 COMMON = [
