@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pytest
+import torch
 
 CSRC = Path(__file__).parents[1] / "csrc"
 ARM_COMPILER = "aarch64-linux-gnu-g++"
@@ -58,11 +59,13 @@ def _build(compiler, *options):
 
 @functools.cache
 def sanitized():
-    """Under AddressSanitizer and UBSan, with CUDA and the AVX-512 levels emulated so that every kernel runs."""
+    """Under AddressSanitizer and UBSan. CUDA and any level that this CPU lacks are emulated, so every kernel runs."""
     require("cmake", "g++")
-    if not Path("/usr/include/simde").exists():
-        pytest.skip("needs SIMDe (libsimde-dev)")
-    options = ("-DSOFA_SANITIZE=address,undefined", "-DSOFA_EMULATE_AVX512=ON", "-DCMAKE_CXX_FLAGS_RELEASE=-O1")
+    options = ["-DSOFA_SANITIZE=address,undefined", "-DCMAKE_CXX_FLAGS_RELEASE=-O1"]
+    if not torch.cpu.get_capabilities().get("avx512_bf16"):
+        if not Path("/usr/include/simde").exists():
+            pytest.skip("needs SIMDe (libsimde-dev)")
+        options.append("-DSOFA_EMULATE_AVX512=ON")
     return Build(_build("g++", *options, "-DSOFA_EMULATE_CUDA=ON"), ("g++", "-fsanitize=address,undefined"))
 
 
